@@ -1,0 +1,160 @@
+"""Argument checks. Each takes a value and its name, and returns the value in one normal form.
+
+Normal forms keep `1`, `1.0` and `np.int64(1)` from meaning different things to `jit`'s cache, and
+keep NumPy scalars from promoting half precision. Traced numbers pass unchecked.
+"""
+
+import math
+import numbers
+import operator
+import reprlib
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+from jaxnet_init.base.errors import suggest
+
+Check = Callable[[Any, str], Any]
+
+# A Python number, or an array where the number is traced.
+Scalar = Any
+
+ARRAY_TYPES = (np.ndarray, np.generic, jax.Array)
+
+
+def brief(value: object) -> str:
+    """Show a user's value in a message, at a bounded length."""
+    if isinstance(value, ARRAY_TYPES) and (value.ndim or isinstance(value, Tracer)):
+        return f"{value.dtype}{list(value.shape)}"
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    return shortener.repr(value)
+
+
+def optional(check: Check) -> Check:
+    """Let `None` through."""
+    return lambda value, name: None if value is None else check(value, name)
+
+
+def integer(value: Any, name: str) -> int:
+    """An integer of any library, but not a bool or a float."""
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} is {brief(value)}; pass a Python integer")
+
+
+def at_least(least: int) -> Check:
+    """An integer no smaller than `least`."""
+
+    def check(value: Any, name: str) -> int:
+        if (count := integer(value, name)) < least:
+            raise ValueError(f"{name} is {count}; pass an integer of {least} or more")
+        return count
+
+    return check
+
+
+size = at_least(1)
+count = at_least(0)
+
+
+def integers(value: Any, name: str) -> tuple[int, ...]:
+    """One integer or a sequence of them, as a tuple."""
+    if isinstance(value, tuple | list | range) or getattr(value, "shape", ()) != ():
+        return tuple(integer(item, f"an item of {name}") for item in value)
+    return (integer(value, name),)
+
+
+def shape(value: Any, name: str) -> tuple[int, ...]:
+    """Sizes of zero or more."""
+    sizes = integers(value, name)
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"{name} is {sizes}; pass sizes of 0 or more")
+    return sizes
+
+
+def axes_of(shape: tuple[int, ...], axes: tuple[int, ...], name: str) -> tuple[int, ...]:
+    """Axes of `shape`, counted from the front."""
+    rank = len(shape)
+    if not all(-rank <= axis < rank for axis in axes):
+        raise ValueError(f"{name} is {axes}, but shape {shape} has {rank} axes; name only those")
+    return tuple(axis % rank for axis in axes)
+
+
+def flag(value: Any, name: str) -> bool:
+    """A bool that is known before tracing."""
+    if isinstance(value, Tracer):
+        raise TypeError(f"{name} is traced, but picks a branch; list it in jit's static_argnames")
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {brief(value)}; pass True or False")
+    return bool(value)
+
+
+def real(value: Any, name: str) -> Scalar:
+    """One real number, as a Python float."""
+    if isinstance(value, ARRAY_TYPES):
+        kinds = (jnp.floating, jnp.integer)
+        is_real = not value.ndim and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
+    else:
+        is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_real:
+        raise TypeError(f"{name} is {brief(value)}; pass one real number")
+    return value if isinstance(value, Tracer) else float(value)
+
+
+def within(low: float, high: float, wanted: str) -> Check:
+    """A finite number in the closed interval."""
+
+    def check(value: Any, name: str) -> Scalar:
+        number = real(value, name)
+        if isinstance(number, float) and not (low <= number <= high and math.isfinite(number)):
+            raise ValueError(f"{name} is {number}; pass {wanted}")
+        return number
+
+    return check
+
+
+finite = within(-math.inf, math.inf, "a finite number")
+non_negative = within(0.0, math.inf, "a finite number of 0 or more")
+probability = within(0.0, 1.0, "a probability in [0, 1]")
+
+
+def or_array(check: Check) -> Check:
+    """Also accept an array, which is copied if its owner could change it."""
+
+    def check_or_copy(value: Any, name: str) -> Any:
+        if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+            return np.array(value)
+        return value if isinstance(value, jax.Array) and value.ndim else check(value, name)
+
+    return check_or_copy
+
+
+def one_of(options: Collection[str]) -> Check:
+    """One of a few names."""
+
+    def check(value: Any, name: str) -> str:
+        if not isinstance(value, str) or value not in options:
+            raise ValueError(f"{name} is {brief(value)}, unknown here; {suggest(value, options)}")
+        return value
+
+    return check
+
+
+def dtype(value: Any, name: str) -> np.dtype:
+    """A numeric dtype. Python's own number types mean JAX's defaults for them."""
+    try:
+        parsed = jnp.dtype(value)
+    except TypeError:
+        parsed = np.dtype(object)
+    if not (jnp.issubdtype(parsed, jnp.number) or parsed == np.bool_):
+        raise TypeError(f"{name} is {brief(value)}; pass a dtype such as jnp.float32")
+    is_python_type = any(value is kind for kind in (int, float, complex))
+    return np.dtype(jax.dtypes.canonicalize_dtype(parsed)) if is_python_type else parsed

@@ -1,0 +1,35 @@
+"""Errors that say where they happened and what was probably meant."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put `place` in front of any error raised inside, unless a nearer place is there already."""
+    try:
+        yield
+    except Exception as error:
+        if "jaxnet_init_place" not in vars(error):
+            vars(error)["jaxnet_init_place"] = place
+            match error:
+                case ValueError(args=[str(message)]) | TypeError(args=[str(message)]):
+                    error.args = (f"{place}: {message}",)
+                case _:
+                    error.add_note(f"in {place}")
+        raise
+
+
+def listing(names: Sequence[object], most: int = 8) -> str:
+    """Quote the first few names and count the rest."""
+    shown = ", ".join(map(repr, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """Phrase the repair for a name that is not among `known`."""
+    options = list(known)
+    if near := difflib.get_close_matches(str(name), options):
+        return f"did you mean {' or '.join(map(repr, near))}?"
+    return f"choose from {listing(options, most=24)}" if options else "there are none"

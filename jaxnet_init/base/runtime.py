@@ -1,0 +1,111 @@
+"""Where a call is running, and the cheapest way to make arrays there.
+
+Every eager `jnp` call on a new shape compiles a program. On a CPU device, NumPy can do the same
+work with no compiling, and its buffer then becomes a `jax.Array` with no copy.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# XLA adopts a host buffer only if it is aligned to this many bytes.
+_ALIGNMENT = 64
+
+with jax.core.eval_context():
+    _OUTSIDE_ANY_TRACE = get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether no transformation is tracing. Concrete arguments do not prove that."""
+    return bool(get_opaque_trace_state() == _OUTSIDE_ANY_TRACE)
+
+
+def on_host(*values: Any) -> bool:
+    """Whether NumPy may stand in for JAX on these values: eagerly, on one CPU device."""
+    return (
+        is_eager()
+        and jax.default_backend() == "cpu"
+        and jax.sharding.get_abstract_mesh().empty
+        and all(
+            isinstance(value.sharding, jax.sharding.SingleDeviceSharding)
+            for value in values
+            if isinstance(value, jax.Array)
+        )
+    )
+
+
+def home_of(*values: Any) -> jax.Device | None:
+    """The device that single-device values are committed to, where results belong too."""
+    committed = (value for value in values if isinstance(value, jax.Array) and value.committed)
+    return next((device for value in committed for device in value.devices()), None)
+
+
+def host_buffer(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An unfilled array that `jax.device_put` can hand to a CPU device without copying it."""
+    length = math.prod(shape) * dtype.itemsize
+    block = np.empty(length + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + length].view(dtype).reshape(shape)
+
+
+def host_copy(values: Any, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """A `host_buffer` that holds `values`, cast and broadcast."""
+    buffer = host_buffer(shape, dtype)
+    try:
+        with np.errstate(over="raise"):
+            np.copyto(buffer, np.asarray(values), casting="unsafe")
+    except FloatingPointError:
+        raise ValueError(
+            f"values as large as {np.abs(values).max()} overflow {dtype}; use a wider dtype"
+        ) from None
+    return buffer
+
+
+def working_dtype(dtype: Any) -> np.dtype:
+    """The dtype to compute in: float32 for the narrower floats, else `dtype` itself."""
+    dtype = np.dtype(dtype)
+    is_narrow = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
+    return np.dtype(np.float32) if is_narrow else dtype
+
+
+def device_scalar(number: Any, dtype: np.dtype) -> jax.Array:
+    """A number as an array. Eager calls reuse it, since moving it is most of a small call."""
+    if isinstance(number, float) and number and is_eager() and _is_default_placement():
+        return _cached_scalar(number, dtype)
+    return jnp.asarray(number, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_scalar(number: float, dtype: np.dtype) -> jax.Array:
+    return jax.device_put(np.asarray(number, dtype))
+
+
+def _is_default_placement() -> bool:
+    return jax.sharding.get_abstract_mesh().empty and jax.default_device.value is None
+
+
+def vector_jit(*static_argnames: str) -> Callable[[Function], Function]:
+    """`jax.jit`, with the widest CPU vectors wherever XLA lets a function ask for them."""
+
+    def decorate(function: Function) -> Function:
+        nested = jax.jit(function, static_argnames=static_argnames)
+        # Only an outermost jit may carry compiler options.
+        options = {"xla_cpu_prefer_vector_width": 512}
+        outermost = jax.jit(function, static_argnames=static_argnames, compiler_options=options)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            wide = is_eager() and jax.default_backend() == "cpu"
+            return (outermost if wide else nested)(*args, **kwargs)
+
+        return cast(Function, call)
+
+    return decorate

@@ -1,0 +1,195 @@
+"""Immutable pytrees that compare, hash, pickle and print by value."""
+
+import dataclasses
+import inspect
+import textwrap
+from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
+from typing import Any, ClassVar, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+from jaxnet_init.base.checks import ARRAY_TYPES, Check, brief
+from jaxnet_init.base.errors import located
+
+_LINE_WIDTH = 100
+
+
+def static(
+    *, default: Any = dataclasses.MISSING, check: Check | None = None, kw_only: bool = False
+) -> Any:
+    """Declare a field that fixes shapes or branches, as every plain annotated field does.
+
+    Args:
+        default: the value when the argument is left out.
+        check: `(value, field name) -> value`, run at construction.
+        kw_only: whether the argument must be passed by name.
+    """
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"check": check})
+
+
+def leaf(
+    *, default: Any = dataclasses.MISSING, check: Check | None = None, kw_only: bool = False
+) -> Any:
+    """Declare a field that JAX may trace: a rate, a scale, an array, an initializer or a spec.
+
+    Takes the arguments of `static`.
+    """
+    metadata = {"check": check, "leaf": True}
+    return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, leaf))
+class Value:
+    """Every subclass becomes a frozen dataclass and a pytree."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    _fields: ClassVar[tuple[dataclasses.Field[Any], ...]]
+    _leaf_names: ClassVar[tuple[str, ...]]
+    _static_names: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A subclass with no new fields keeps its parent's constructor, which may be variadic.
+        has_new_fields = bool(inspect.get_annotations(cls))
+        dataclasses.dataclass(cls, init=has_new_fields, frozen=True, eq=False, repr=False)
+        cls._fields = tuple(sorted(dataclasses.fields(cls), key=lambda f: bool(f.kw_only)))
+        cls._leaf_names = tuple(f.name for f in cls._fields if "leaf" in f.metadata)
+        cls._static_names = tuple(f.name for f in cls._fields if "leaf" not in f.metadata)
+        jax.tree_util.register_pytree_with_keys(
+            cls, _flatten_with_keys, partial(_unflatten, cls), _flatten
+        )
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        with located(self._title()):
+            for field in self._fields:
+                value = getattr(self, field.name)
+                if value is not field.default:
+                    values[field.name] = _normalised(value, field)
+            self.check()
+
+    def check(self) -> None:
+        """Raise if the fields do not fit together. Runs at construction, never at unflattening."""
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed, checked as at construction."""
+        if unknown := changes.keys() - {field.name for field in self._fields}:
+            known = ", ".join(field.name for field in self._fields)
+            raise TypeError(f"{self._title()} has no field {min(unknown)!r}; its fields: {known}")
+        changed = self._unchecked(**changes)
+        changed.__post_init__()
+        return changed
+
+    def _unchecked(self, **changes: Any) -> Self:
+        changed = object.__new__(type(self))
+        vars(changed).update({f.name: getattr(self, f.name) for f in self._fields}, **changes)
+        return changed
+
+    def _title(self) -> str:
+        """What errors call this value while it has no path."""
+        return type(self).__name__
+
+    def _arguments(self, skip: str | None = None) -> list[str]:
+        """The arguments as people type them: required ones, then a leading leaf, by position."""
+        arguments, by_position = [], True
+        for field in self._fields:
+            value = getattr(self, field.name)
+            is_required = field.default is dataclasses.MISSING
+            if field.name != skip and (
+                is_required or _fingerprint(value) != _fingerprint(field.default)
+            ):
+                bare = (
+                    by_position and not field.kw_only and (is_required or "leaf" in field.metadata)
+                )
+                arguments.append(show(value) if bare else f"{field.name}={show(value)}")
+            by_position = by_position and is_required
+        return arguments
+
+    def __repr__(self) -> str:
+        arguments = self._arguments()
+        line = f"{type(self).__name__}({', '.join(arguments)})"
+        if len(line) <= _LINE_WIDTH:
+            return line
+        lines = textwrap.indent("".join(f"{argument},\n" for argument in arguments), "    ")
+        return f"{type(self).__name__}(\n{lines})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and _fingerprint(self) == _fingerprint(other)
+
+    def __hash__(self) -> int:
+        return hash(_fingerprint(self))
+
+
+def show(value: Any) -> str:
+    """Print a field's value: arrays by type and shape, functions and dtypes by name."""
+    if isinstance(value, ARRAY_TYPES):
+        return brief(value)
+    if isinstance(value, np.dtype):
+        return repr(value.name)
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def _normalised(value: Any, field: dataclasses.Field[Any]) -> Any:
+    if check := field.metadata.get("check"):
+        return check(value, field.name)
+    if isinstance(value, np.generic):
+        return value.item()
+    if "leaf" in field.metadata:
+        return value
+    if isinstance(value, list) or type(value) is tuple:
+        return tuple(_normalised(item, field) for item in value)
+    if isinstance(value, (*ARRAY_TYPES, dict, set)):
+        raise TypeError(
+            f"{field.name} is {brief(value)}, which a static field cannot hold; "
+            f"pass a number or a tuple, or declare the field as `{field.name}: ... = jx.leaf()`"
+        )
+    return value
+
+
+def _fingerprint(value: Any) -> Hashable:
+    """What equality looks at. It includes types, since `1 == 1.0 == True`."""
+    if isinstance(value, Value):
+        return (type(value), *[_fingerprint(getattr(value, f.name)) for f in value._fields])
+    if isinstance(value, tuple | list):
+        return (type(value), *[_fingerprint(item) for item in value])
+    if isinstance(value, Mapping):
+        return frozenset([(key, _fingerprint(item)) for key, item in value.items()])
+    if isinstance(value, jax.Array) or not isinstance(value, Hashable):
+        return id(value)
+    return (type(value), value)
+
+
+class _Statics:
+    """A value's static fields in a treedef. Its class is compared too, or `jit` mixes up twins."""
+
+    def __init__(self, value: Value) -> None:
+        self.values = tuple(getattr(value, name) for name in value._static_names)
+        self.fingerprint = (type(value), _fingerprint(self.values))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Statics) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __repr__(self) -> str:
+        return repr(self.values)
+
+
+def _flatten(value: Value) -> tuple[list[Any], _Statics]:
+    return [getattr(value, name) for name in value._leaf_names], _Statics(value)
+
+
+def _flatten_with_keys(value: Value) -> tuple[list[tuple[Any, Any]], _Statics]:
+    leaves, statics = _flatten(value)
+    return list(zip(map(jax.tree_util.GetAttrKey, value._leaf_names), leaves, strict=True)), statics
+
+
+def _unflatten(cls: type[Value], statics: _Statics, leaves: Iterable[Any]) -> Value:
+    # No constructor runs: leaves may be tracers, axes, shardings or None.
+    value = object.__new__(cls)
+    names = (*cls._static_names, *cls._leaf_names)
+    vars(value).update(zip(names, (*statics.values, *leaves), strict=True))
+    return value

@@ -1,0 +1,37 @@
+"""Threefry-2x32 (Salmon et al., 2011), the generator behind JAX's default keys.
+
+On CPU, JAX lowers its 20 rounds as a loop, which XLA neither fuses nor vectorises well. Written
+straight through, they give the same bits and fuse with whatever uses them.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def threefry(key0: Any, key1: Any, high: Any, low: Any) -> tuple[Any, Any]:
+    """Hash a 64-bit counter under a 64-bit key, all as `uint32` arrays of NumPy or of JAX."""
+    schedule = (key0, key1, key0 ^ key1 ^ _PARITY)
+    a, b = high + key0, low + key1
+    for step in range(1, 6):
+        for bits in _ROTATIONS[(step - 1) % 2]:
+            a = a + b
+            b = ((b << np.uint32(bits)) | (b >> np.uint32(32 - bits))) ^ a
+        a = a + schedule[step % 3]
+        b = b + (schedule[(step + 1) % 3] + np.uint32(step))
+    return a, b
+
+
+def unit_floats(key0: Any, key1: Any, high: Any, low: Any, dtype: np.dtype) -> jax.Array:
+    """The elements of `jax.random.uniform` at these counters, in float32 or float64."""
+    a, b = threefry(key0, key1, high, low)
+    bits = a ^ b if dtype == np.float32 else (a.astype(np.uint64) << 32) | b.astype(np.uint64)
+    # Random bits as the mantissa of 1.0 give a number in [1, 2).
+    info = np.finfo(dtype)
+    one = np.ones((), dtype).view(bits.dtype)
+    return lax.bitcast_convert_type((bits >> (info.bits - info.nmant)) | one, dtype) - 1
