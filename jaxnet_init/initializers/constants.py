@@ -1,0 +1,128 @@
+"""Values that are given, not drawn. None of these looks at its key."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.runtime import home_of, host_copy, on_host
+from jaxnet_init.base.values import Value, leaf, show, static
+from jaxnet_init.initializers.protocol import Initializer, elementwise
+from jaxnet_init.initializers.target import Target
+from jaxnet_init.random.draws import Draw
+
+
+def _as_numbers(value: Any, name: str) -> Any:
+    """An array of numbers, from anything NumPy can read."""
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_):
+        raise TypeError(f"{name} is {checks.brief(value)}; pass numbers")
+    return array
+
+
+def _as_constant(value: Any, name: str) -> Any:
+    array = _as_numbers(value, name)
+    return array if isinstance(array, jax.core.Tracer) else array.item()
+
+
+class constant(Initializer):
+    """Fill with `value`, which is broadcast as in JAX.
+
+    >>> jx.initializers.constant(0.5)(jax.random.key(0), (2,))
+    Array([0.5, 0.5], dtype=float32)
+    """
+
+    value: Any = leaf(check=checks.or_array(_as_constant))
+    dtype: Any = static(default=None, check=checks.dtype)
+
+    def plan(self, target: Target) -> Draw:
+        if not isinstance(self.value, jax.Array):
+            host_copy(self.value, np.shape(self.value), target.dtype)  # refuses an overflow
+        return elementwise(target, None, self.value)
+
+
+class _Fixed(Initializer):
+    """A constant that is used by its name, without a call."""
+
+    name: str
+    value: int
+
+    def plan(self, target: Target) -> Draw:
+        return elementwise(target, None, self.value)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+zeros: Initializer = _Fixed("zeros", 0)
+ones: Initializer = _Fixed("ones", 1)
+
+
+def zeros_init() -> Initializer:
+    """Return `zeros`, as Flax's function of this name does."""
+    return zeros
+
+
+def ones_init() -> Initializer:
+    """Return `ones`, as Flax's function of this name does."""
+    return ones
+
+
+class _Loader(Value):
+    """Keeps a function static in a field where an array would be a leaf."""
+
+    function: Callable[[], Any]
+
+    def __repr__(self) -> str:
+        return show(self.function)
+
+
+def _as_source(value: Any, name: str) -> Any:
+    if isinstance(value, _Loader):
+        return value
+    return _Loader(value) if callable(value) else _as_numbers(value, name)
+
+
+class supplied(Initializer):
+    """Use these very values: an array, or a function without arguments that returns one.
+
+    The shape must match exactly, stacked axes included; nothing is broadcast. A function runs only
+    when values are needed. Each init makes its own copy, cast to the parameter's dtype.
+
+    >>> spec = jx.Dense(2, 2, kernel_init=jx.initializers.supplied(np.eye(2)))
+    >>> jx.init(spec, jax.random.key(0))["kernel"].tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
+
+    source: Any = leaf(check=_as_source)
+
+    def fill(self, key: jax.Array, target: Target, sharding: Any = None) -> jax.Array:
+        values = self.source
+        if isinstance(values, _Loader):
+            values = values.function()
+        values = _as_numbers(values, "the supplied value")
+        if values.shape != target.shape:
+            repair = "transpose it" if values.shape[::-1] == target.shape else "supply that shape"
+            raise ValueError(
+                f"the supplied array has shape {values.shape}, "
+                f"but {target.shape} is needed; {repair}"
+            )
+        if _kind(values.dtype) > _kind(target.dtype):
+            raise TypeError(
+                f"the supplied array is {values.dtype}, which {target.dtype} cannot hold; "
+                "convert it, or change the parameter's dtype"
+            )
+        if isinstance(values, np.ndarray) or on_host(values):
+            copy = jax.device_put(host_copy(values, target.shape, target.dtype), home_of(values))
+        else:
+            copy = jnp.array(values, target.dtype)
+        return copy if sharding is None else jax.sharding.reshard(copy, sharding)
+
+
+def _kind(dtype: np.dtype) -> int:
+    """Bools, integers, floats and complex numbers, in the order in which each holds the last."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return [jnp.issubdtype(dtype, kind) for kind in kinds].index(True)

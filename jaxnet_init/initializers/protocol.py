@@ -1,0 +1,162 @@
+"""The initializer protocol, and plain functions as initializers."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.runtime import vector_jit, working_dtype
+from jaxnet_init.base.values import Value, show, static
+from jaxnet_init.initializers.target import Target
+from jaxnet_init.random.draws import Draw, draw_one
+from jaxnet_init.random.keys import as_key
+from jaxnet_init.random.rows import Distribution
+
+
+class Initializer(Value):
+    """A rule for an array's first values: a hashable pytree, callable like JAX's initializers.
+
+    To add one, declare its fields and write `draw`. Stacks and half precision are handled for you.
+
+    >>> class signs(jx.Initializer):
+    ...     gain: float = jx.leaf(default=1.0)
+    ...
+    ...     def draw(self, key, target):
+    ...         scale = self.gain / target.fan_in**0.5
+    ...         return scale * jax.random.rademacher(key, target.shape, target.dtype)
+    >>> abs(jx.init(jx.Dense(4, 1, kernel_init=signs()), jax.random.key(0))["kernel"]).tolist()
+    [[0.5], [0.5], [0.5], [0.5]]
+    """
+
+    def __call__(
+        self, key: jax.Array, shape: Sequence[int], dtype: Any = None, out_sharding: Any = None
+    ) -> jax.Array:
+        """Make one array. `dtype` defaults to the initializer's own, then to JAX's float type."""
+        wanted = checks.dtype(self.dtype_for(dtype, float), "dtype")
+        available = jax.dtypes.canonicalize_dtype(wanted)
+        if available != wanted:
+            warnings.warn(f"{wanted} needs jax_enable_x64; using {available}", stacklevel=2)
+        target = Target(checks.shape(shape, "shape"), dtype=available)
+        fan_in, fan_out = target.fans()
+        return self.fill(key, target._unchecked(fan_in=fan_in, fan_out=fan_out), out_sharding)
+
+    def dtype_for(self, requested: Any, default: Any) -> Any:
+        """The caller's dtype, else this initializer's own, else `default`."""
+        choices = (requested, getattr(self, "dtype", None))
+        return next((dtype for dtype in choices if dtype is not None), default)
+
+    def draw(self, key: jax.Array, target: Target) -> jax.Array:
+        """Return values of `target.shape` for one slice, in `target.dtype` (float32 or wider)."""
+        raise NotImplementedError(f"{type(self).__name__} must define draw(self, key, target)")
+
+    def plan(self, target: Target) -> Draw | None:
+        """If the elements are independent, describe them, so that draws can be batched."""
+        return None
+
+    def fill(self, key: jax.Array, target: Target, sharding: Any = None) -> jax.Array:
+        """Make the whole array, stack and all."""
+        if (draw := self.plan(target)) is not None:
+            return draw_one(key, draw, sharding)
+        values = self._fill_slices(key, target)
+        return values if sharding is None else jax.sharding.reshard(values, sharding)
+
+    def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
+        one, keys = _one_slice(target), _slice_keys(key, target)
+        slices = [self._checked_draw(key, one) for key in keys]
+        # Always a new buffer: two layers that shared one could not both be donated.
+        return jnp.array(slices if target.stacked else slices[0], target.dtype).reshape(
+            target.shape
+        )
+
+    def _checked_draw(self, key: jax.Array, target: Target) -> jax.Array:
+        values = self.draw(key, target)
+        if not isinstance(values, checks.ARRAY_TYPES):
+            repair = "call it to get the initializer" if callable(values) else "return an array"
+            raise TypeError(f"{self!r} returned {checks.brief(values)}; {repair}")
+        if values.shape != target.shape:
+            raise ValueError(
+                f"{self!r} returned shape {values.shape}; make it return shape {target.shape}"
+            )
+        return values
+
+
+class Compiled(Initializer):
+    """An initializer whose `draw` is pure JAX, so that a whole stack is one program."""
+
+    def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
+        return _draw_stack(self, as_key(key), target)
+
+
+class FromFunction(Initializer):
+    """A plain `(key, shape, dtype)` function."""
+
+    function: Callable[..., jax.Array] = static()
+
+    def draw(self, key: jax.Array, target: Target) -> jax.Array:
+        return self.function(key, target.shape, target.dtype)
+
+    def __repr__(self) -> str:
+        return show(self.function)
+
+
+def as_initializer(value: Any, name: str) -> Initializer:
+    """Check an argument that takes an initializer."""
+    if isinstance(value, Initializer):
+        return value
+    if isinstance(value, type) and issubclass(value, Initializer):
+        raise TypeError(f"{name} is {value.__name__} itself; call it: {value.__name__}()")
+    if callable(value):
+        return FromFunction(value)
+    repair = "an initializer, such as jx.initializers.he_normal()"
+    if isinstance(value, checks.ARRAY_TYPES):
+        repair = "jx.initializers.supplied(array)"
+    raise TypeError(f"{name} is {checks.brief(value)}; pass {repair}")
+
+
+def elementwise(target: Target, distribution: Distribution | None, *args: Any) -> Draw:
+    """Plan `distribution(u, *args)` for each element, or the constant `args[0]`."""
+    if distribution is not None:
+        require_floats(target)
+    for arg in args:
+        shape = getattr(arg, "shape", ())
+        sizes = zip(reversed(shape), reversed(target.shape), strict=False)
+        if len(shape) > len(target.shape) or any(have not in (1, want) for have, want in sizes):
+            raise ValueError(
+                f"an argument has shape {shape}; pass one that broadcasts to {target.shape}"
+            )
+    return Draw(distribution, args, target.shape, target.dtype)
+
+
+def require_floats(target: Target) -> None:
+    """Refuse a dtype that a real distribution cannot be drawn in."""
+    if not jnp.issubdtype(target.dtype, jnp.floating):
+        raise ValueError(f"dtype is {target.dtype}; draw these values in a float such as float32")
+
+
+def is_complex(target: Target) -> bool:
+    """Whether the draw belongs on JAX's own route."""
+    return bool(np.issubdtype(target.dtype, np.complexfloating))
+
+
+@vector_jit()
+def _draw_stack(initializer: Initializer, key: jax.Array, target: Target) -> jax.Array:
+    one = _one_slice(target)
+    if target.stacked:
+        values = jax.vmap(lambda key: initializer.draw(key, one))(_slice_keys(key, target))
+    else:
+        values = initializer.draw(key, one)
+    return values.astype(target.dtype).reshape(target.shape)
+
+
+def _one_slice(target: Target) -> Target:
+    return target._unchecked(shape=target.slice_shape, stacked=0, dtype=working_dtype(target.dtype))
+
+
+def _slice_keys(key: jax.Array, target: Target) -> Any:
+    slices = math.prod(target.shape[: target.stacked])
+    return jax.random.split(key, slices) if target.stacked else [key]
