@@ -1,0 +1,98 @@
+"""Parameters or gradients as one vector, and back."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import located
+from jaxnet_init.base.runtime import home_of, host_buffer, host_copy, on_host
+from jaxnet_init.core.outline import Outline, read
+from jaxnet_init.core.spec import Spec
+
+_order = checks.one_of(("C", "F"))
+
+
+def flatten(spec: Spec, tree: Any, *, order: str = "C") -> jax.Array:
+    """Join parameters or gradients into one vector, in declaration order.
+
+    `order="F"` lays each array out column-major. Floats of different widths take the wider one.
+
+    >>> params = {"kernel": jnp.array([[1, 2], [3, 4]]), "bias": jnp.array([5, 6])}
+    >>> jx.flatten(jx.Dense(2, 2), params, order="F").tolist()
+    [1, 3, 2, 4, 5, 6]
+    """
+    table = Outline(spec).params
+    with located("flatten"):
+        order = _order(order, "order")
+        arrays = read(tree, table, "tree")
+        dtype = _common_dtype(arrays)
+    if not on_host(*arrays.values()):
+        return _join(list(arrays.values()), dtype, order)
+    vector = host_buffer([sum(param.size for param in table.values())], dtype)
+    views = _split(vector, tuple(param.shape for param in table.values()), order)
+    for view, array in zip(views, arrays.values(), strict=True):
+        view[...] = array
+    return jax.device_put(vector, home_of(*arrays.values()))
+
+
+def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> Any:
+    """Undo `flatten`. Arrays have the vector's dtype, unless their Param states its own.
+
+    >>> jx.unflatten(jx.Dense(1, 2), jnp.arange(4.0))["bias"].tolist()
+    [2.0, 3.0]
+    """
+    outline = Outline(spec)
+    params = outline.params.values()
+    flat: Any = vector if isinstance(vector, jax.Array) else np.asarray(vector)
+    with located("unflatten"):
+        order = _order(order, "order")
+        if flat.shape != (size := sum(param.size for param in params),):
+            raise ValueError(
+                f"vector has shape {flat.shape}, but the spec has {size} parameters; "
+                f"pass shape ({size},), as jx.flatten returns"
+            )
+    shapes = tuple(param.shape for param in params)
+    dtypes = [
+        jax.dtypes.canonicalize_dtype(flat.dtype if param.dtype is None else param.dtype)
+        for param in params
+    ]
+    if on_host(flat):
+        views = _split(np.asarray(flat), shapes, order)
+        arrays = jax.device_put(list(map(host_copy, views, shapes, dtypes)), home_of(flat))
+    else:
+        arrays = list(map(jnp.astype, _compiled_split(flat, shapes, order), dtypes))
+    return outline.nest(dict(zip(outline.params, arrays, strict=True)))
+
+
+def _common_dtype(arrays: dict[str, Any]) -> np.dtype:
+    examples = {array.dtype: path for path, array in arrays.items()}
+    if len({jnp.issubdtype(dtype, jnp.inexact) for dtype in examples}) > 1:
+        found = ", ".join(f"{path!r} is {dtype}" for dtype, path in examples.items())
+        raise TypeError(f"{found}; one vector would round the integers, so cast them first")
+    with jax.numpy_dtype_promotion("standard"):
+        return np.dtype(jnp.result_type(*examples or [np.float32]))
+
+
+def _split(vector: Any, shapes: tuple[tuple[int, ...], ...], order: str) -> list[Any]:
+    """Cut a vector into arrays. Those of a NumPy vector are views of it."""
+    bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+    return [
+        vector[start:stop].reshape(shape, order=order)
+        for (start, stop), shape in zip(bounds, shapes, strict=True)
+    ]
+
+
+_compiled_split = jax.jit(_split, static_argnums=(1, 2))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _join(arrays: Sequence[jax.Array], dtype: np.dtype, order: str) -> jax.Array:
+    pieces = [jnp.ravel(array, order).astype(dtype) for array in arrays]
+    return jnp.concatenate(pieces) if pieces else jnp.zeros(0, dtype)

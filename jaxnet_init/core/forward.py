@@ -1,0 +1,76 @@
+"""Run a spec on an input."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import listing, located
+from jaxnet_init.core.context import Context
+from jaxnet_init.core.outline import Outline, read
+from jaxnet_init.core.spec import Spec, as_module
+
+
+def apply(
+    spec: Spec,
+    params: Any,
+    x: Any,
+    *,
+    key: jax.Array | None = None,
+    train: bool = False,
+    mask: Any = None,
+) -> Any:
+    """Compute a spec's output.
+
+    Args:
+        spec: a layer or a wrapper, without running statistics.
+        params: a tree like `init`'s. It is checked against the spec, by path.
+        x: the input, channels last.
+        key: needed if `train` is true and a layer draws random numbers.
+        train: whether dropout is on. Static under `jit`.
+        mask: (batch, time), true on real steps, for layers that read `ctx.mask`.
+
+    >>> net = jx.Sequential(jx.Dense(4, 2), jx.AlphaDropout(0.1))
+    >>> jx.apply(net, jx.init(net, jax.random.key(0)), jnp.ones((8, 4))).shape
+    (8, 2)
+    """
+    outline = Outline(as_module(spec, "spec"))
+    if outline.statistics:
+        raise ValueError(
+            f"the spec keeps the statistics {listing(list(outline.statistics))}; "
+            "call jx.apply_with_state, with a state from jx.init_state"
+        )
+    return _forward(outline, params, {}, x, key, train, mask)[0]
+
+
+def apply_with_state(
+    spec: Spec,
+    params: Any,
+    state: Any,
+    x: Any,
+    *,
+    key: jax.Array | None = None,
+    train: bool = False,
+    mask: Any = None,
+) -> tuple[Any, Any]:
+    """Return `(output, new state)`, given a state from `init_state`. Otherwise as `apply`."""
+    outline = Outline(as_module(spec, "spec"))
+    output, statistics = _forward(outline, params, state, x, key, train, mask)
+    return output, outline.nest(statistics)
+
+
+def _forward(
+    outline: Outline, params: Any, state: Any, x: Any, key: Any, train: bool, mask: Any
+) -> tuple[Any, dict[str, jax.Array]]:
+    with located("apply"):
+        statistics = read(state, outline.statistics, "state")
+        values = read(params, outline.params, "params") | statistics
+        ctx = Context(outline.root, checks.flag(train, "train"), mask)
+        ctx = ctx if key is None else ctx.with_key(key)
+    output = ctx.run(outline.nest(values), x)
+    if not ctx._updates:
+        return output, statistics
+    updated = read(outline.nest(statistics | ctx._updates), outline.statistics, "the updated state")
+    # The dtypes stay, or the state could not be carried through a scan.
+    return output, {path: jnp.asarray(updated[path], old.dtype) for path, old in statistics.items()}

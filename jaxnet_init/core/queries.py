@@ -1,0 +1,68 @@
+"""Questions about a spec. None of them allocates an array."""
+
+from typing import Any
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import suggest
+from jaxnet_init.core.outline import Outline, Table
+from jaxnet_init.core.param import Param
+from jaxnet_init.core.spec import Spec
+
+_WEIGHT_ROLES = ("weight", "embedding")
+
+
+def describe(spec: Spec, *, dtype: Any = None) -> dict[str, Param]:
+    """Return `{path: Param}` in declaration order, as `init` with this `dtype` would draw them.
+
+    >>> kernel = jx.describe(jx.Sequential(jx.Dense(4, 2)))["dense_0/kernel"]
+    >>> kernel.shape, kernel.fan_in, kernel.init
+    ((4, 2), 4.0, lecun_normal())
+    """
+    return resolve(Outline(spec).params, dtype)
+
+
+def resolve(table: Table, dtype: Any) -> Table:
+    """Fill in what the table's Params leave open."""
+    dtype = checks.optional(checks.dtype)(dtype, "dtype")
+    return {path: param.resolved(dtype) for path, param in table.items()}
+
+
+def num_params(spec: Spec) -> int:
+    """Count the parameters' elements, frozen ones included.
+
+    >>> jx.num_params([jx.Dense(4, 2), jx.Frozen(jx.Dense(2, 1))])
+    13
+    """
+    return sum(param.size for param in Outline(spec).params.values())
+
+
+def param_keys(spec: Spec) -> list[str]:
+    """List the paths of all parameters, in declaration order."""
+    return list(Outline(spec).params)
+
+
+def weight_keys(spec: Spec) -> list[str]:
+    """List the paths of the weights and embeddings."""
+    return [path for path, param in Outline(spec).params.items() if param.role in _WEIGHT_ROLES]
+
+
+def bias_keys(spec: Spec) -> list[str]:
+    """List the paths of the biases."""
+    return [path for path, param in Outline(spec).params.items() if param.role == "bias"]
+
+
+def is_weight(spec: Spec, path: str) -> bool:
+    """Whether the parameter at `path` is a weight or an embedding. An unknown path is an error."""
+    return _role(spec, path) in _WEIGHT_ROLES
+
+
+def is_bias(spec: Spec, path: str) -> bool:
+    """Whether the parameter at `path` is a bias. An unknown path is an error."""
+    return _role(spec, path) == "bias"
+
+
+def _role(spec: Spec, path: str) -> str:
+    params = Outline(spec).params
+    if not isinstance(path, str) or path not in params:
+        raise ValueError(f"no parameter has the path {checks.brief(path)}; {suggest(path, params)}")
+    return params[path].role

@@ -1,0 +1,141 @@
+"""The specs that have a forward pass, `Layer` and `Wrapper`, and what counts as a spec."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.values import Value, leaf, static
+from jaxnet_init.core.param import Param
+from jaxnet_init.core.paths import as_name, check_nesting, is_collection, items_of, rebuild
+
+if TYPE_CHECKING:
+    from jaxnet_init.core.context import Context
+
+# A Param, a Layer, a Wrapper, or a dict, list or tuple of specs.
+Spec = Any
+
+
+class _Module(Value):
+    """A spec with a forward pass."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_nesting(self._nesting)
+
+    @functools.cached_property
+    def _nesting(self) -> int:
+        fields = [getattr(self, field.name) for field in self._fields]
+        inside = jax.tree.leaves(fields, is_leaf=lambda value: isinstance(value, Value))
+        return max((item._nesting + 1 for item in inside if isinstance(item, _Module)), default=0)
+
+    def forward(self, params: Any, x: Any, ctx: "Context") -> Any:
+        """Compute the output for `x`, given this spec's own parameters."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define forward(self, params, x, ctx)"
+        )
+
+
+class Layer(_Module):
+    """Subclass this for a layer or a container: declare its parts, and write its forward pass.
+
+    Annotated fields become constructor arguments. They are static unless marked with `leaf`.
+
+    >>> class Gain(jx.Layer):
+    ...     features: int
+    ...
+    ...     def parts(self):
+    ...         return {"scale": jx.Param((self.features,), role="scale")}
+    ...
+    ...     def forward(self, params, x, ctx):
+    ...         return x * params["scale"]
+    >>> jx.param_keys(jx.Sequential(Gain(3), Gain(3, name="last")))
+    ['gain_0/scale', 'last/scale']
+    """
+
+    name: str | None = static(default=None, check=as_name, kw_only=True)
+
+    def parts(self) -> Mapping[str, Spec]:
+        """Name this layer's Params and child specs, in order."""
+        return {}
+
+    def _title(self) -> str:
+        return type(self).__name__ + ("" if self.name is None else f" {self.name!r}")
+
+
+def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
+    """Check a spec, and copy its dicts and lists so that their owner cannot change it."""
+    check_nesting(depth)
+    if isinstance(value, Param | Layer | Wrapper):
+        return value
+    if not is_collection(value):
+        raise TypeError(f"{name} is {checks.brief(value)}, not a spec; {_repair(value)}")
+    items = (as_spec(item, f"an item of {name}", depth + 1) for item in items_of(value).values())
+    return rebuild(value, list(items))
+
+
+def as_module(value: Any, name: str) -> "Layer | Wrapper":
+    """Check a spec that has to have a forward pass."""
+    if isinstance(value, Layer | Wrapper) and isinstance(innermost(value), Layer):
+        return value
+    repair = "chain layers with jx.Sequential(*layers)" if is_collection(value) else _repair(value)
+    raise TypeError(f"{name} is {checks.brief(value)}, which has no forward pass; {repair}")
+
+
+def _repair(value: Any) -> str:
+    if isinstance(value, type):
+        return f"pass an instance: {value.__name__}(...)"
+    if isinstance(value, str) or callable(value):
+        return "wrap an activation in jx.Activation(...), or subclass jx.Layer"
+    return "pass a layer such as jx.Dense(4, 2)"
+
+
+class Wrapper(_Module):
+    """Subclass this to edit another spec's Params, its forward pass, or both.
+
+    A wrapper adds no level to paths, so wrapping changes neither a checkpoint nor a random draw.
+
+    >>> class Zeroed(jx.Wrapper):
+    ...     def edit(self, table):
+    ...         return {path: p.replace(init=jx.initializers.zeros) for path, p in table.items()}
+    >>> jx.init(Zeroed(jx.Dense(1, 2)), jax.random.key(0))["kernel"].tolist()
+    [[0.0, 0.0]]
+    """
+
+    layer: Spec = leaf(check=as_spec)
+
+    @property
+    def name(self) -> str | None:
+        """The name of what it wraps."""
+        return getattr(self.layer, "name", None)
+
+    def edit(self, table: dict[str, Param]) -> dict[str, Param]:
+        """Change or drop the wrapped spec's Params, given by their paths within it."""
+        return table
+
+    def forward(self, params: Any, x: Any, ctx: "Context") -> Any:
+        """Run the wrapped layer. Call this through `super()` with whatever you change."""
+        return ctx.call_wrapped(params, x)
+
+
+def unwrap(spec: Spec) -> Spec:
+    """Strip the wrappers around a spec, or around each spec in a dict, list or tuple.
+
+    A container comes back with its children as they are.
+
+    >>> jx.unwrap(jx.Frozen(jx.Frozen(jx.Dense(4, 2))))
+    Dense(4, 2)
+    """
+    spec = innermost(as_spec(spec, "spec"))
+    if is_collection(spec):
+        return rebuild(spec, [unwrap(item) for item in items_of(spec).values()])
+    return spec
+
+
+def innermost(spec: Spec) -> Spec:
+    """What lies under a chain of wrappers."""
+    while isinstance(spec, Wrapper):
+        spec = spec.layer
+    return spec

@@ -1,0 +1,1 @@
+"""Dropout as jitted functions, all on one fast mask."""

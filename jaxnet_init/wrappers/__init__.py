@@ -1,0 +1,1 @@
+"""Wrappers: specs that edit the Params or the forward pass of another."""
