@@ -1,0 +1,1 @@
+"""Speed and memory beside JAX, Flax and PyTorch. Run `python -m benchmarks`."""

@@ -1,0 +1,41 @@
+"""Run the benchmarks: all of them, or those named."""
+
+import argparse
+import os
+import platform
+from importlib.metadata import version
+
+import cpuinfo
+import jax
+
+from benchmarks import dropout, init
+
+BENCHMARKS = {
+    "dropout": dropout.dropout,
+    "step": dropout.step,
+    "first": init.first,
+    "later": init.later,
+    "memory": init.memory,
+    "initializers": init.initializers,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))
+names = parser.parse_args().names or list(BENCHMARKS)
+if unknown := set(names) - set(BENCHMARKS):
+    parser.error(f"no benchmark is called {min(unknown)!r}; choose from {', '.join(BENCHMARKS)}")
+
+# A first call that found its programs on disk would not be a first call.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+jax.config.update("jax_enable_compilation_cache", False)
+
+cpu = cpuinfo.get_cpu_info()
+vectors = next((flag for flag in ("avx512f", "avx2", "asimd") if flag in cpu.get("flags", ())), "")
+print(
+    f"{cpu.get('brand_raw')} {vectors}, {os.cpu_count()} cores; JAX runs on {jax.devices()[0].device_kind}"
+)
+packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "flax", "torch", "numpy"))
+print(f"Python {platform.python_version()}, {packages}; PyTorch runs on the CPU")
+print("Each ratio is that row's time over jaxnet_init's.")
+for name in names:
+    BENCHMARKS[name]()

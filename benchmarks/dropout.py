@@ -1,0 +1,68 @@
+"""Alpha dropout: on its own, and inside a training step."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import jaxnet_init as jx
+from benchmarks.harness import OURS, medians, report, seconds
+
+RATE = 0.1
+
+
+def usual_alpha_dropout(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
+    """What people write by hand."""
+    alpha_prime, keep = -1.7580993408473766, 1 - rate
+    a = (keep + alpha_prime**2 * keep * rate) ** -0.5
+    mask = jax.random.bernoulli(key, keep, x.shape)
+    return a * jnp.where(mask, x, alpha_prime) - a * rate * alpha_prime
+
+
+def dropout() -> None:
+    key, philox = jax.random.key(0), jax.random.key(0, impl="philox2x32")
+    usual = jax.jit(lambda key, x: usual_alpha_dropout(key, x, RATE))
+    nested = jax.jit(lambda key, x: jx.alpha_dropout(key, x, RATE))
+    targets = {"JAX, jitted": 10, "PyTorch": 8, "JAX, jitted, Philox key": 2}
+    for shape in ((4096, 1024), (61, 37, 29, 64), (1398101, 3), (8, 32)):
+        values = np.random.default_rng(0).standard_normal(shape, np.float32)
+        x, tensor = jnp.array(values), torch.tensor(values)
+        calls = {
+            OURS: functools.partial(jx.alpha_dropout, key, x, RATE),
+            "jaxnet_init under jit": functools.partial(nested, key, x),
+            "JAX, jitted": functools.partial(usual, key, x),
+            "JAX, jitted, Philox key": functools.partial(usual, philox, x),
+            "PyTorch": functools.partial(torch.nn.functional.alpha_dropout, tensor, RATE, True),
+            "a copy, for scale": functools.partial(jax.jit(jnp.negative), x),
+        }
+        report(
+            f"Alpha dropout, {shape} float32", medians(calls, 41), targets if x.size > 1e6 else {}
+        )
+
+
+def step() -> None:
+    depth, width, batch = 16, 96, 200
+    block = (jx.Dense(width, width), jx.Activation("selu"), jx.AlphaDropout(RATE))
+    net, key = jx.Sequential(*block * depth), jax.random.key(0)
+    params, x = jx.init(net, key), jax.random.normal(key, (batch, width))
+
+    def ours(params: dict, key: jax.Array, x: jax.Array) -> jax.Array:
+        return jx.apply(net, params, x, key=key, train=True).var()
+
+    def by_hand(params: dict, key: jax.Array, x: jax.Array) -> jax.Array:
+        for index, layer_key in enumerate(jax.random.split(key, depth)):
+            layer = params[f"dense_{index}"]
+            x = usual_alpha_dropout(
+                layer_key, jax.nn.selu(x @ layer["kernel"] + layer["bias"]), RATE
+            )
+        return x.var()
+
+    calls = {
+        name: functools.partial(jax.jit(jax.grad(loss)), params, key, x)
+        for name, loss in {OURS: ours, "JAX by hand": by_hand}.items()
+    }
+    title = f"Jitted gradient of {depth} SELU layers of {width} with alpha dropout, batch {batch}"
+    report(f"{title}: first call", {name: seconds(call) for name, call in calls.items()})
+    report(f"{title}: later calls", medians(calls, 101))

@@ -1,0 +1,50 @@
+"""Timing and printing."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+OURS = "jaxnet_init"
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    """Time one call, to the end of its work but without freeing its result."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())  # noqa: F841
+    return time.perf_counter() - start
+
+
+def medians(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Warm each call up, then time them in turn, so that they share the machine's moods."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds + 2):
+        for name, call in calls.items():
+            times[name].append(seconds(call))
+    return {name: statistics.median(samples[2:]) for name, samples in times.items()}
+
+
+def in_fresh_process(*arguments: str) -> dict[str, float]:
+    """Run one measurement of `benchmarks.fresh`."""
+    command = [sys.executable, "-m", "benchmarks.fresh", *arguments]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def report(title: str, times: Mapping[str, float], targets: Mapping[str, float] = {}) -> None:
+    """Print each contender's time, its ratio to ours, and whether a target ratio was met."""
+    print(f"\n{title}")
+    for name, time_taken in times.items():
+        ratio = time_taken / times[OURS]
+        line = f"  {name:<28}{time_taken * 1e3:>11.3f} ms{ratio:>8.2f}×"
+        if name in targets:
+            line += f"   target {targets[name]}×: {verdict(ratio >= targets[name])}"
+        print(line, flush=True)

@@ -1,0 +1,69 @@
+"""Networks to initialise, as lists of kernel shapes, and how each library draws them."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+Shapes = list[tuple[int, ...]]
+
+
+def _resnet50() -> Shapes:
+    shapes: Shapes = [(7, 7, 3, 64)]
+    channels = 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        shapes.append((1, 1, channels, 4 * width))
+        for _ in range(blocks):
+            shapes += [(1, 1, channels, width), (3, 3, width, width), (1, 1, width, 4 * width)]
+            channels = 4 * width
+    return [*shapes, (2048, 1000)]
+
+
+NETWORKS: dict[str, Shapes] = {
+    "widening MLP": list(itertools.pairwise(range(128, 900, 32))),
+    "ResNet-50 kernels": _resnet50(),
+    "GPT-2 kernels": [
+        (50257, 768),
+        (1024, 768),
+        *[(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12,
+    ],
+    "wide MLP": [(2000, 2000)] * 12,
+    "deep narrow MLP": [(48, 48)] * 200,
+}
+
+# Each library is imported only when asked for, so that a fresh process loads just one.
+
+
+def ours(shapes: Shapes, *, jit: bool = False, init: Any = None) -> Callable[[], Any]:
+    import jax
+
+    import jaxnet_init as jx
+
+    key, run = jax.random.key(0), jax.jit(jx.init) if jit else jx.init
+    return lambda: run([jx.Param(shape, init) for shape in shapes], key)
+
+
+def jitted_jax(shapes: Shapes, *, impl: str | None = None, init: Any = None) -> Callable[[], Any]:
+    import jax
+
+    key, init = jax.random.key(0, impl=impl), init or jax.nn.initializers.lecun_normal()
+    run = jax.jit(lambda key: list(map(init, jax.random.split(key, len(shapes)), shapes)))
+    return lambda: run(key)
+
+
+def flax_nnx(shapes: Shapes) -> Callable[[], Any]:
+    from flax import nnx
+
+    rngs = nnx.Rngs(0)
+
+    def layer(shape: tuple[int, ...]) -> nnx.Module:
+        if len(shape) == 2:
+            return nnx.Linear(*shape, use_bias=False, rngs=rngs)
+        return nnx.Conv(*shape[-2:], shape[:-2], use_bias=False, rngs=rngs)
+
+    return lambda: [layer(shape).kernel[...] for shape in shapes]
+
+
+def pytorch(shapes: Shapes) -> Callable[[], Any]:
+    import torch
+
+    return lambda: [torch.empty(shape).normal_(0, 0.02) for shape in shapes]
