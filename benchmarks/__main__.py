@@ -31,9 +31,8 @@ jax.config.update("jax_enable_compilation_cache", False)
 
 cpu = cpuinfo.get_cpu_info()
 vectors = next((flag for flag in ("avx512f", "avx2", "asimd") if flag in cpu.get("flags", ())), "")
-print(
-    f"{cpu.get('brand_raw')} {vectors}, {os.cpu_count()} cores; JAX runs on {jax.devices()[0].device_kind}"
-)
+device = jax.devices()[0].device_kind
+print(f"{cpu.get('brand_raw')} {vectors}, {os.cpu_count()} cores; JAX runs on {device}")
 packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "flax", "torch", "numpy"))
 print(f"Python {platform.python_version()}, {packages}; PyTorch runs on the CPU")
 print("Each ratio is that row's time over jaxnet_init's.")

@@ -1,6 +1,7 @@
 """Timing and printing."""
 
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -23,9 +24,10 @@ def seconds(call: Callable[[], Any]) -> float:
 def medians(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """Warm each call up, then time them in turn, so that they share the machine's moods."""
     times: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)  # a call inherits the cache and the heap of the one before it
     for _ in range(rounds + 2):
-        for name, call in calls.items():
-            times[name].append(seconds(call))
+        for name in order.sample(list(calls), len(calls)):
+            times[name].append(seconds(calls[name]))
     return {name: statistics.median(samples[2:]) for name, samples in times.items()}
 
 

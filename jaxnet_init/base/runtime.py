@@ -1,12 +1,7 @@
-"""Where a call is running, and the cheapest way to make arrays there.
-
-Every eager `jnp` call on a new shape compiles a program. On a CPU device, NumPy can do the same
-work with no compiling, and its buffer then becomes a `jax.Array` with no copy.
-"""
+"""How a call is running, and how to compute in it."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
@@ -16,9 +11,6 @@ from jax.extend.core import get_opaque_trace_state
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# XLA adopts a host buffer only if it is aligned to this many bytes.
-_ALIGNMENT = 64
-
 with jax.core.eval_context():
     _OUTSIDE_ANY_TRACE = get_opaque_trace_state()
 
@@ -26,47 +18,6 @@ with jax.core.eval_context():
 def is_eager() -> bool:
     """Whether no transformation is tracing. Concrete arguments do not prove that."""
     return bool(get_opaque_trace_state() == _OUTSIDE_ANY_TRACE)
-
-
-def on_host(*values: Any) -> bool:
-    """Whether NumPy may stand in for JAX on these values: eagerly, on one CPU device."""
-    return (
-        is_eager()
-        and jax.default_backend() == "cpu"
-        and jax.sharding.get_abstract_mesh().empty
-        and all(
-            isinstance(value.sharding, jax.sharding.SingleDeviceSharding)
-            for value in values
-            if isinstance(value, jax.Array)
-        )
-    )
-
-
-def home_of(*values: Any) -> jax.Device | None:
-    """The device that single-device values are committed to, where results belong too."""
-    committed = (value for value in values if isinstance(value, jax.Array) and value.committed)
-    return next((device for value in committed for device in value.devices()), None)
-
-
-def host_buffer(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """An unfilled array that `jax.device_put` can hand to a CPU device without copying it."""
-    length = math.prod(shape) * dtype.itemsize
-    block = np.empty(length + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return block[start : start + length].view(dtype).reshape(shape)
-
-
-def host_copy(values: Any, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """A `host_buffer` that holds `values`, cast and broadcast."""
-    buffer = host_buffer(shape, dtype)
-    try:
-        with np.errstate(over="raise"):
-            np.copyto(buffer, np.asarray(values), casting="unsafe")
-    except FloatingPointError:
-        raise ValueError(
-            f"values as large as {np.abs(values).max()} overflow {dtype}; use a wider dtype"
-        ) from None
-    return buffer
 
 
 def working_dtype(dtype: Any) -> np.dtype:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
-from jaxnet_init.base.runtime import home_of, host_buffer, host_copy, on_host
+from jaxnet_init.base.host import home_of, host_buffer, host_copy, on_host
 from jaxnet_init.core.outline import Outline, read
 from jaxnet_init.core.spec import Spec
 

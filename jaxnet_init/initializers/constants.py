@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.runtime import home_of, host_copy, on_host
+from jaxnet_init.base.host import home_of, host_copy, on_host
 from jaxnet_init.base.values import Value, leaf, show, static
 from jaxnet_init.initializers.protocol import Initializer, elementwise
 from jaxnet_init.initializers.target import Target

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet_init.base.runtime import host_copy, on_host, vector_jit, working_dtype
+from jaxnet_init.base.host import host_copy, on_host
+from jaxnet_init.base.runtime import is_eager, vector_jit, working_dtype
 from jaxnet_init.random.keys import Keys, as_key, is_counter_based
 from jaxnet_init.random.rows import ROW, Distribution, Shape, draw_in_tiles, draw_together, rows_in
 from jaxnet_init.random.whole import map_uniform
@@ -34,8 +35,8 @@ def draw_one(key: Any, draw: Draw, sharding: Any = None) -> jax.Array:
             return jax.device_put(_host_constant(draw))
         value = jnp.asarray(draw.args[0], working_dtype(draw.dtype)).astype(draw.dtype)
         return jnp.array(jnp.broadcast_to(value, draw.shape, out_sharding=sharding))
-    if sharding is None and on_host(key, *draw.args):
-        return draw_many(Keys.of(key), [draw])[0]
+    if sharding is None and is_eager() and (keys := Keys.of(key)).on_host:
+        return draw_many(keys, [draw])[0]
     return _whole(as_key(key), draw.distribution, draw.args, draw.shape, draw.dtype, sharding)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.random import threefry_2x32
 
 from jaxnet_init.base.checks import brief
-from jaxnet_init.base.runtime import home_of, on_host
+from jaxnet_init.base.host import home_of, on_host
 from jaxnet_init.random.threefry import threefry
 
 _THREEFRY = "threefry2x32"
@@ -55,7 +55,7 @@ class Keys:
         key = as_key(key)
         words, impl = jax.random.key_data(key), jax.random.key_impl(key)
         if impl == _THREEFRY and on_host(words):
-            return cls(jax.device_get(words)[None], impl, home_of(words))
+            return cls(np.asarray(words)[None], impl, home_of(words))
         return cls(words[None], impl)
 
     @classmethod

@@ -7,14 +7,15 @@ leaves one compile for each distribution.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-from jaxnet_init.base.runtime import host_buffer, vector_jit
+from jaxnet_init.base.host import host_buffer, paging_in
+from jaxnet_init.base.runtime import vector_jit
 from jaxnet_init.random.keys import Keys
 from jaxnet_init.random.threefry import unit_floats
 from jaxnet_init.random.whole import materialised
@@ -44,7 +45,7 @@ def draw_in_tiles(
     """Fill host buffers tile by tile. Array i has key i and the scalars `args[i]`."""
     arrays = [host_buffer(shape, dtype) for shape in shapes]
     owners, starts = _layout(shapes)
-    tile_rows = _SMALL_TILE if len(owners) <= 8 * _SMALL_TILE else _LARGE_TILE
+    tile_rows = _SMALL_TILE if len(owners) <= 4 * _SMALL_TILE else _LARGE_TILE
 
     def launch(first: int) -> jax.Array:
         # The last tile repeats its last row, which keeps one shape.
@@ -52,11 +53,14 @@ def draw_in_tiles(
         mine = owners[rows]
         return _rows(distribution, keys.words[mine], starts[rows], args[mine], dtype)
 
-    with (
-        jax.default_device(keys.device or jax.default_device.value),
-        jax.transfer_guard("allow"),
-    ):
-        tiles = _one_ahead(map(launch, range(0, len(owners), tile_rows)))
+    if not len(owners):
+        return arrays
+    with jax.default_device(keys.device or jax.default_device.value), jax.transfer_guard("allow"):
+        with paging_in(arrays):  # the first launch may have to compile
+            first = launch(0)
+        rest = map(launch, range(tile_rows, len(owners), tile_rows))
+        # Pairing keeps the next tile computing while this one is copied.
+        tiles = (tile for tile, _ in itertools.pairwise(itertools.chain([first], rest, [first])))
         unread = np.empty(0, dtype)
         for array in arrays:
             unfilled = array.reshape(-1)
@@ -104,8 +108,3 @@ def _layout(shapes: Sequence[Shape]) -> tuple[np.ndarray, np.ndarray]:
     owners = np.repeat(np.arange(len(shapes), dtype=np.int32), counts)
     starts = (np.arange(len(owners), dtype=np.int64) - (np.cumsum(counts) - counts)[owners]) * ROW
     return owners, np.stack(np.divmod(starts, 2**32), axis=1).astype(np.uint32)
-
-
-def _one_ahead(tiles: Iterator[jax.Array]) -> Iterator[Any]:
-    """Keep the next tile computing while this one is copied."""
-    return (tile for tile, _ in itertools.pairwise(itertools.chain(tiles, [None])))
