@@ -1,6 +1,7 @@
 """Init: the first call, later calls, peak memory, and initializers on their own."""
 
 import functools
+import itertools
 import math
 import statistics
 
@@ -54,15 +55,16 @@ def later() -> None:
 
 def memory() -> None:
     print("\nPeak memory of a first init, above the idle process")
-    for network in ("deep narrow MLP", "ResNet-50 kernels", "GPT-2 kernels"):
-        run = in_fresh_process(OURS, network)
+    networks = ("deep narrow MLP", "ResNet-50 kernels", "GPT-2 kernels")
+    for library, network in itertools.product((OURS, "jaxnet_init under jit"), networks):
+        run = in_fresh_process(library, network)
         if "peak" not in run:
             print("  measured on Linux only")
             return
         peak, size = run["peak"] / 1e6, run["bytes"] / 1e6
         limit = 1.1 * size + 100
         print(
-            f"  {network:<20}{peak:>6.0f} MB for {size:.0f} MB of parameters"
+            f"  {library:<24}{network:<20}{peak:>6.0f} MB for {size:.0f} MB of parameters"
             f"   target {limit:.0f} MB: {verdict(peak <= limit)}"
         )
 

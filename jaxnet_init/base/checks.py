@@ -28,7 +28,7 @@ ARRAY_TYPES = (np.ndarray, np.generic, jax.Array)
 
 def brief(value: object) -> str:
     """Show a user's value in a message, at a bounded length."""
-    if isinstance(value, ARRAY_TYPES) and (value.ndim or isinstance(value, Tracer)):
+    if isinstance(value, ARRAY_TYPES) and (value.ndim or isinstance(value, jax.Array)):
         return f"{value.dtype}{list(value.shape)}"
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 80
@@ -131,7 +131,7 @@ def or_array(check: Check) -> Check:
 
     def check_or_copy(value: Any, name: str) -> Any:
         if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-            return np.array(value)
+            return np.array(value, float)
         return value if isinstance(value, jax.Array) and value.ndim else check(value, name)
 
     return check_or_copy

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
@@ -68,7 +69,12 @@ def _forward(
         values = read(params, outline.params, "params") | statistics
         ctx = Context(outline.root, checks.flag(train, "train"), mask)
         ctx = ctx if key is None else ctx.with_key(key)
-    output = ctx.run(outline.nest(values), x)
+    # As under jit, layers see JAX arrays, not NumPy's with their other promotion rules.
+    tree, x = jax.tree.map(
+        lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf,
+        (outline.nest(values), x),
+    )
+    output = ctx.run(tree, x)
     if not ctx._updates:
         return output, statistics
     updated = read(outline.nest(statistics | ctx._updates), outline.statistics, "the updated state")

@@ -55,6 +55,7 @@ def _draw_table(table: Table, key: jax.Array) -> dict[str, jax.Array]:
             if (plan := param.init.plan(param)) is not None:
                 plans[index] = plan
             else:
-                arrays[index] = param.init.fill(keys[index], param)
+                array = param.init.fill(keys[index], param)
+                arrays[index] = array if keys.device is None else jax.device_put(array, keys.device)
     arrays.update(zip(plans, draw_many(keys.take(list(plans)), list(plans.values())), strict=True))
     return {path: arrays[index] for index, path in enumerate(table)}

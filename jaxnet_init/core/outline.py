@@ -55,6 +55,8 @@ def read(tree: Any, table: Table, name: str) -> dict[str, Any]:
     problems = []
     if missing := [path for path in table if path not in found]:
         problems.append(f"lacks {listing(missing)}")
+    if "" in found and "" not in table:
+        problems.append(f"is {checks.brief(found.pop(''))}, not a tree of arrays")
     if extra := [path for path in found if path not in table]:
         problems.append(f"has no place for {listing(extra)}")
     misshapen = [
@@ -92,7 +94,7 @@ def _walk(spec: Spec, path: str, depth: int) -> tuple[Node, Table]:
 def _parts(spec: Spec) -> Mapping[str, Spec]:
     if is_collection(spec):
         return items_of(spec)
-    parts = as_spec(spec, "this").parts()
+    parts = as_spec(spec, "the value").parts()
     if not isinstance(parts, Mapping):
         raise TypeError(
             f"parts() returned {checks.brief(parts)}; return a dict of Params and layers"

@@ -33,7 +33,7 @@ def name_siblings(layers: Iterable[tuple[str | None, type]]) -> list[str]:
     for position, (name, kind) in enumerate(layers):
         if name is None:
             stem = re.sub(
-                r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", kind.__name__
+                r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", kind.__name__
             ).lower()
             name = f"{stem}_{counts[stem]}"
             counts[stem] += 1

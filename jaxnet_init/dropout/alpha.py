@@ -120,7 +120,8 @@ def _affine(
     b: jax.Array,
     shared_axes: tuple[int, ...],
 ) -> jax.Array:
-    a = a * jnp.where((keep_prob >= 0) & (keep_prob <= 1), 1, jnp.nan).astype(a.dtype)
+    # NaN for a bad probability. A literal NaN would trip jax_debug_nans on good ones too.
+    a = a * jnp.sqrt(jnp.where((keep_prob >= 0) & (keep_prob <= 1), 1, -1).astype(a.dtype))
     kept = keep_or_fill(
         shared_axes, key, keep_prob.astype(jnp.float32), x.astype(a.dtype), alpha_prime
     )
@@ -130,5 +131,5 @@ def _affine(
 def _as_floats(x: Any) -> jax.Array:
     x = x if isinstance(x, jax.Array) else jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"x has dtype {x.dtype}; convert it to a float, as in x.astype('float32')")
+        raise TypeError(f"x has dtype {x.dtype}; pass floats, as in x.astype('float32')")
     return x

@@ -2,14 +2,16 @@
 
 import functools
 import math
+import statistics
 from typing import Any
 
 from jaxnet_init.base import checks
 
 STANDARD = (0.0, 1.0)
 
-# Outside this range the closed forms below cancel or overflow.
-_variance = checks.within(1e-6, 300.0, "a variance from 1e-6 to 300")
+# Outside these ranges the closed forms below cancel or overflow.
+_variance = checks.within(1e-6, 100.0, "a variance from 1e-6 to 100")
+_FARTHEST_MEAN = 3
 
 
 def as_fixed_point(value: Any, name: str) -> tuple[float, float]:
@@ -25,23 +27,26 @@ def as_fixed_point(value: Any, name: str) -> tuple[float, float]:
 
 @functools.lru_cache(maxsize=64)
 def saturation(mean: float, variance: float) -> float:
-    """α′ = -λα, the limit at -∞ of the SELU that maps N(0, variance) to this mean and variance."""
-
-    def negative_part(power: int) -> float:
-        """E[exp(power × z); z < 0]."""
-        exponent = power**2 * variance / 2
-        return math.exp(exponent) * math.erfc(math.sqrt(exponent)) / 2
-
-    # With s = λα, the mean is λ√(variance / 2π) + s × first, and the second moment is
-    # λ² × variance / 2 + s² × second. Eliminating λ leaves a quadratic in s.
-    first = negative_part(1) - 1 / 2
-    second = negative_part(2) - 2 * negative_part(1) + 1 / 2
-    a, half_b = math.pi * first**2 + second, -math.pi * mean * first
-    discriminant = half_b**2 - a * ((math.pi - 1) * mean * mean - variance)
-    s = (math.sqrt(discriminant) - half_b) / a if discriminant >= 0 else math.nan
-    if not (s > 0 and mean - s * first > 0):
+    """α′ = -λα, the limit at -∞ of the SELU that keeps N(mean, variance)'s mean and variance."""
+    normal, std = statistics.NormalDist(), math.sqrt(variance)
+    if abs(mean) > _FARTHEST_MEAN * std:
         raise ValueError(
-            f"no SELU has the fixed point {(mean, variance)}; "
-            "move the mean nearer to 0, or raise the variance"
+            f"the fixed point {(mean, variance)} lies almost wholly on one side of SELU; "
+            f"keep the mean within {_FARTHEST_MEAN} standard deviations of 0"
         )
-    return -s
+
+    def exp_moment(power: int) -> float:
+        """E[exp(power × z); z < 0]."""
+        tail = math.erfc((mean / std + power * std) / math.sqrt(2)) / 2
+        return math.exp(power * mean + power**2 * variance / 2) * tail
+
+    # The first two moments of z where it is positive, and of exp(z) - 1 where it is negative.
+    right1 = mean * normal.cdf(mean / std) + std * normal.pdf(mean / std)
+    right2 = mean * right1 + variance * normal.cdf(mean / std)
+    left1 = exp_moment(1) - exp_moment(0)
+    left2 = exp_moment(2) - 2 * exp_moment(1) + exp_moment(0)
+    # With s = λα: λ right1 + s left1 = mean, and λ² right2 + s² left2 = variance + mean².
+    # Eliminating λ leaves a quadratic in s.
+    ratio = right2 / right1**2
+    a, half_b = ratio * left1**2 + left2, -ratio * mean * left1
+    return (half_b - math.sqrt(half_b**2 - a * ((ratio - 1) * mean**2 - variance))) / a

@@ -25,7 +25,9 @@ def _as_numbers(value: Any, name: str) -> Any:
 
 def _as_constant(value: Any, name: str) -> Any:
     array = _as_numbers(value, name)
-    return array if isinstance(array, jax.core.Tracer) else array.item()
+    if isinstance(array, jax.Array) and (array.ndim or isinstance(array, jax.core.Tracer)):
+        return array
+    return array.copy() if array.ndim else array.item()
 
 
 class constant(Initializer):
@@ -35,7 +37,7 @@ class constant(Initializer):
     Array([0.5, 0.5], dtype=float32)
     """
 
-    value: Any = leaf(check=checks.or_array(_as_constant))
+    value: Any = leaf(check=_as_constant)
     dtype: Any = static(default=None, check=checks.dtype)
 
     def plan(self, target: Target) -> Draw:
@@ -99,7 +101,7 @@ class supplied(Initializer):
 
     source: Any = leaf(check=_as_source)
 
-    def fill(self, key: jax.Array, target: Target, sharding: Any = None) -> jax.Array:
+    def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
         values = self.source
         if isinstance(values, _Loader):
             values = values.function()
@@ -116,10 +118,8 @@ class supplied(Initializer):
                 "convert it, or change the parameter's dtype"
             )
         if isinstance(values, np.ndarray) or on_host(values):
-            copy = jax.device_put(host_copy(values, target.shape, target.dtype), home_of(values))
-        else:
-            copy = jnp.array(values, target.dtype)
-        return copy if sharding is None else jax.sharding.reshard(copy, sharding)
+            return jax.device_put(host_copy(values, target.shape, target.dtype), home_of(values))
+        return jnp.array(values, target.dtype)
 
 
 def _kind(dtype: np.dtype) -> int:

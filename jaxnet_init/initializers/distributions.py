@@ -158,4 +158,5 @@ class binomial(Compiled):
         rising = jnp.pad(jax.lax.cumsum(jnp.maximum(log_ratios, 0), reverse=True), (0, 1))
         totals = jnp.cumsum(jnp.exp(falling - rising))
         u = map_uniform(lambda u: u, key, target.shape, dtype, reused=True)
-        return jnp.searchsorted(totals[:-1], u * totals[-1], side="right")
+        method = "scan_unrolled" if self.n < 16 else "scan"  # only a short search fuses
+        return jnp.searchsorted(totals[:-1], u * totals[-1], side="right", method=method)

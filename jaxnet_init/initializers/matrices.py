@@ -12,6 +12,7 @@ from jaxnet_init.base.values import leaf, static
 from jaxnet_init.initializers.protocol import Compiled, is_complex, require_floats
 from jaxnet_init.initializers.target import Shape, Target
 from jaxnet_init.random import distributions
+from jaxnet_init.random.keys import is_typed
 from jaxnet_init.random.whole import map_uniform
 
 
@@ -31,7 +32,7 @@ class identity(Compiled):
 
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
         # The key goes unused, so any will do, as for JAX's constants.
-        return super()._fill_slices(jax.random.key(0) if key is None else key, target)
+        return super()._fill_slices(key if is_typed(key) else jax.random.key(0), target)
 
     def draw(self, key: jax.Array, target: Target) -> jax.Array:
         window, inputs, parts, outputs = target.kernel()
@@ -125,16 +126,31 @@ class sparse(Compiled):
     def draw(self, key: jax.Array, target: Target) -> jax.Array:
         require_floats(target)
         window, inputs, parts, outputs = target.kernel()
-        shape = (parts * outputs, math.prod(window) * inputs)
-        value_key, order_key = jax.random.split(key)
+        shape = (math.prod(window) * inputs, parts * outputs)
+        value_key, choice_key = jax.random.split(key)
         scalars = jnp.asarray(self.stddev, target.dtype), jnp.zeros((), target.dtype)
         values = map_uniform(
             lambda u: distributions.normal(u, *scalars), value_key, shape, target.dtype
         )
-        permutations = jnp.argsort(map_uniform(lambda u: u, order_key, shape, target.dtype))
-        # A product that rounding left just above a whole number means that number.
-        zeros = jnp.ceil(jnp.asarray(self.sparsity, jnp.float32) * (shape[1] * (1 - 3e-7)))
-        return target.from_kernel(jnp.where(permutations < zeros.astype(int), 0, values).T)
+        return target.from_kernel(
+            jnp.where(_choose_rows(choice_key, shape, self.sparsity), 0, values)
+        )
+
+
+def _choose_rows(key: jax.Array, shape: Shape, fraction: Scalar) -> jax.Array:
+    """Mark an exact count of rows in each column, by selection sampling, which needs no sort."""
+    rows, columns = shape
+    # A product that rounding left just above a whole number means that number.
+    count = jnp.ceil(jnp.asarray(fraction, jnp.float32) * (rows * (1 - 3e-7)))
+
+    def choose(wanted: jax.Array, row: Any) -> tuple[jax.Array, jax.Array]:
+        u, rows_left = row
+        chosen = u * rows_left < wanted
+        return wanted - chosen.astype(wanted.dtype), chosen
+
+    u = map_uniform(lambda u: u, key, shape, count.dtype)
+    rows_left = jnp.arange(rows, 0, -1, dtype=count.dtype)
+    return jax.lax.scan(choose, jnp.full(columns, count), (u, rows_left))[1]
 
 
 def _haar(key: jax.Array, rows: int, columns: int, target: Target) -> jax.Array:

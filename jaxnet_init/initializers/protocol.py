@@ -1,5 +1,6 @@
 """The initializer protocol, and plain functions as initializers."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.runtime import vector_jit, working_dtype
+from jaxnet_init.base.runtime import is_eager, vector_jit, working_dtype
 from jaxnet_init.base.values import Value, show, static
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.random.draws import Draw, draw_one
@@ -60,10 +61,12 @@ class Initializer(Value):
 
     def fill(self, key: jax.Array, target: Target, sharding: Any = None) -> jax.Array:
         """Make the whole array, stack and all."""
-        if (draw := self.plan(target)) is not None:
-            return draw_one(key, draw, sharding)
-        values = self._fill_slices(key, target)
-        return values if sharding is None else jax.sharding.reshard(values, sharding)
+        draw = self.plan(target)
+        with _mesh_of(sharding):
+            values = (
+                self._fill_slices(key, target) if draw is None else draw_one(key, draw, sharding)
+            )
+            return values if sharding is None else jax.sharding.reshard(values, sharding)
 
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
         one, keys = _one_slice(target), _slice_keys(key, target)
@@ -89,7 +92,8 @@ class Compiled(Initializer):
     """An initializer whose `draw` is pure JAX, so that a whole stack is one program."""
 
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
-        return _draw_stack(self, as_key(key), target)
+        with jax.transfer_guard_host_to_device("allow"):  # for its own scalars
+            return _draw_stack(self, as_key(key), target)
 
 
 class FromFunction(Initializer):
@@ -141,6 +145,13 @@ def require_floats(target: Target) -> None:
 def is_complex(target: Target) -> bool:
     """Whether the draw belongs on JAX's own route."""
     return bool(np.issubdtype(target.dtype, np.complexfloating))
+
+
+def _mesh_of(sharding: Any) -> contextlib.AbstractContextManager[Any]:
+    """An eager call needs a mesh set, or its program would run on one device."""
+    mesh = getattr(sharding, "mesh", None)
+    is_needed = isinstance(mesh, jax.sharding.Mesh) and is_eager()
+    return jax.set_mesh(mesh) if is_needed else contextlib.nullcontext()
 
 
 @vector_jit()

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jaxnet_init.random.rows import ROW, Distribution, Shape, draw_in_tiles, dra
 from jaxnet_init.random.whole import map_uniform
 
 # Inside a program, sharing a tile saves compiling but costs a copy and the tile's memory.
-_LARGEST_SHARED_ARRAY, _LARGEST_SHARED_TILE = 2**22, 2**24
+_MOST_SHARED_ROWS = 2**23 // ROW
 
 
 class Draw(NamedTuple):
@@ -43,29 +43,38 @@ def draw_one(key: Any, draw: Draw, sharding: Any = None) -> jax.Array:
 def draw_many(keys: Keys, draws: Sequence[Draw]) -> list[jax.Array]:
     """Make array i with key i."""
     arrays: dict[int, Any] = {}
-    alike = collections.defaultdict(list)
+    for (distribution, dtype), indices in _sharing_a_program(keys, draws).items():
+        shapes = tuple(draws[index].shape for index in indices)
+        args = _table([draws[index].args for index in indices], working_dtype(dtype))
+        if keys.on_host:
+            drawn: list[Any] = draw_in_tiles(distribution, keys.take(indices), args, shapes, dtype)
+        else:
+            drawn = draw_together(distribution, keys.take(indices).words, args, shapes, dtype)
+        arrays.update(zip(indices, drawn, strict=True))
     for index, draw in enumerate(draws):
         if draw.distribution is None:
             arrays[index] = _host_constant(draw) if keys.on_host else draw_one(None, draw)
-        elif _can_share(keys, draw):
-            alike[draw.distribution, draw.dtype].append(index)
-        else:
+        elif index not in arrays:
             arrays[index] = _whole(
                 keys[index], draw.distribution, draw.args, draw.shape, draw.dtype
             )
-    for (distribution, dtype), indices in alike.items():
-        for batch in [indices] if keys.on_host else _batches(indices, draws):
-            shapes = tuple(draws[index].shape for index in batch)
-            args = _table([draws[index].args for index in batch], working_dtype(dtype))
-            if keys.on_host:
-                drawn: list[Any] = draw_in_tiles(
-                    distribution, keys.take(batch), args, shapes, dtype
-                )
-            else:
-                drawn = draw_together(distribution, keys.take(batch).words, args, shapes, dtype)
-            arrays.update(zip(batch, drawn, strict=True))
     ordered = [arrays[index] for index in range(len(draws))]
     return jax.device_put(ordered, keys.device) if keys.on_host else ordered
+
+
+def _sharing_a_program(
+    keys: Keys, draws: Sequence[Draw]
+) -> dict[tuple[Distribution, np.dtype], list[int]]:
+    """Group the draws that go by rows: on the host all that can, elsewhere the smallest."""
+    groups = collections.defaultdict(list)
+    rows_left = math.inf if keys.on_host else _MOST_SHARED_ROWS
+    if is_counter_based(keys.impl):
+        for index, draw in sorted(enumerate(draws), key=lambda item: rows_in(item[1].shape)):
+            if draw.distribution is None or any(getattr(arg, "ndim", 0) for arg in draw.args):
+                continue
+            if (rows_left := rows_left - rows_in(draw.shape)) >= 0:
+                groups[draw.distribution, draw.dtype].append(index)
+    return groups
 
 
 @vector_jit("distribution", "shape", "dtype", "sharding")
@@ -89,27 +98,6 @@ def _whole(
 
 def _host_constant(draw: Draw) -> np.ndarray:
     return host_copy(np.asarray(draw.args[0], working_dtype(draw.dtype)), draw.shape, draw.dtype)
-
-
-def _can_share(keys: Keys, draw: Draw) -> bool:
-    return (
-        is_counter_based(keys.impl)
-        and not any(getattr(arg, "ndim", 0) for arg in draw.args)
-        and (keys.on_host or math.prod(draw.shape) <= _LARGEST_SHARED_ARRAY)
-    )
-
-
-def _batches(indices: Sequence[int], draws: Sequence[Draw]) -> Iterator[list[int]]:
-    batch: list[int] = []
-    size = 0
-    for index in indices:
-        padded = rows_in(draws[index].shape) * ROW
-        if size + padded > _LARGEST_SHARED_TILE:
-            yield batch
-            batch, size = [], 0
-        batch.append(index)
-        size += padded
-    yield batch
 
 
 def _table(rows: Sequence[tuple[Any, ...]], dtype: np.dtype) -> Any:

@@ -1,0 +1,92 @@
+"""Make arrays in NumPy where that is the cheapest way.
+
+Every eager `jnp` call on a new shape compiles a program. On a CPU device, NumPy can do the same
+work with no compiling, and its buffer then becomes a `jax.Array` with no copy.
+"""
+
+import itertools
+import math
+import mmap
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnet_init.base.runtime import is_eager
+
+# XLA adopts a host buffer only if it is aligned to this many bytes.
+_ALIGNMENT = 64
+
+_PAGING_STEP = 2**23
+
+
+def on_host(*values: Any) -> bool:
+    """Whether NumPy may stand in for JAX on these values: eagerly, on one CPU device."""
+    return (
+        is_eager()
+        and jax.default_backend() == "cpu"
+        and jax.sharding.get_abstract_mesh().empty
+        and all(
+            isinstance(value.sharding, jax.sharding.SingleDeviceSharding)
+            for value in values
+            if isinstance(value, jax.Array)
+        )
+    )
+
+
+def home_of(*values: Any) -> jax.Device | None:
+    """The device that single-device values are committed to, where results belong too."""
+    committed = (value for value in values if isinstance(value, jax.Array) and value.committed)
+    return next((device for value in committed for device in value.devices()), None)
+
+
+def host_buffer(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An unfilled array that `jax.device_put` can hand to a CPU device without copying it."""
+    length = math.prod(shape) * dtype.itemsize
+    block = np.empty(length + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + length].view(dtype).reshape(shape)
+
+
+@contextmanager
+def paging_in(buffers: Sequence[np.ndarray]) -> Iterator[None]:
+    """While the body runs, have the system map unfilled buffers, which costs as much as filling."""
+    pieces = (
+        buffer.reshape(-1).view(np.uint8)[start : start + _PAGING_STEP : mmap.PAGESIZE]
+        for buffer in buffers
+        for start in range(0, buffer.nbytes, _PAGING_STEP)
+    )
+    done = threading.Event()
+
+    def touch() -> None:
+        for piece in itertools.takewhile(lambda _: not done.is_set(), pieces):
+            piece[:] = 0
+
+    if sum(buffer.nbytes for buffer in buffers) < _PAGING_STEP:
+        yield
+        return
+    thread = threading.Thread(target=touch)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def host_copy(values: Any, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """A `host_buffer` that holds `values`, cast and broadcast."""
+    buffer, values = host_buffer(shape, dtype), np.asarray(values)
+    try:
+        with np.errstate(over="raise"):
+            np.copyto(buffer, values, casting="unsafe")
+        fits = {dtype.kind, values.dtype.kind} - {"i", "u"} or (buffer == values).all()
+    except FloatingPointError:
+        fits = False
+    if not fits:
+        largest = np.abs(values).max()
+        raise ValueError(f"values as large as {largest} overflow {dtype}; use a wider dtype")
+    return buffer
