@@ -1,0 +1,88 @@
+"""Helpers, and specs written the way a user would write them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnet_init as jx
+
+ROOT = Path(__file__).parent.parent
+
+cpu_only = pytest.mark.skipif("__import__('jax').default_backend() != 'cpu'", reason="CPU route")
+
+
+def run_python(*arguments, **environment):
+    """Run a fresh interpreter and return what it prints."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def by_path(tree):
+    """Leaves by path, according to JAX."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def normals(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def cpu_mesh(axis_type):
+    devices = np.reshape(jax.devices("cpu"), (2, 2))
+    return jax.sharding.Mesh(devices, ("a", "b"), axis_types=(axis_type,) * 2)
+
+
+class Centre(jx.Layer):
+    """Subtracts a running mean over the real steps."""
+
+    features: int
+    momentum: float = jx.leaf(default=0.5)
+
+    def parts(self):
+        return {
+            "scale": jx.Param((self.features,), role="scale"),
+            "mean": jx.Param((self.features,), role="statistic"),
+        }
+
+    def forward(self, params, x, ctx):
+        mean = x.mean(0, where=None if ctx.mask is None else ctx.mask)
+        ctx.update("mean", self.momentum * params["mean"] + (1 - self.momentum) * mean)
+        return (x - params["mean"][None]) * params["scale"][None]
+
+
+class Jitter(jx.Wrapper):
+    """Adds noise of its own to a layer's output."""
+
+    def forward(self, params, x, ctx):
+        y = super().forward(params, x, ctx)
+        return y + jax.random.normal(ctx.key(), y.shape) if ctx.train else y
+
+
+class Stack(jx.Wrapper):
+    """Stacks a layer's parameters and scans over them."""
+
+    n: int
+
+    def edit(self, table):
+        return {
+            path: param.replace(shape=(self.n, *param.shape), stacked=param.stacked + 1)
+            for path, param in table.items()
+        }
+
+    def forward(self, params, x, ctx):
+        def step(x, each):
+            key, params = each
+            return (ctx.with_key(key) if ctx.train else ctx).call_wrapped(params, x), None
+
+        keys = jax.random.split(ctx.key(), self.n) if ctx.train else jnp.arange(self.n)
+        return jax.lax.scan(step, x, (keys, params))[0]

@@ -1,0 +1,52 @@
+"""Every example in the README, the docs and the docstrings runs, and so does the demo."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnet_init as jx
+from tests.support import ROOT, run_python
+
+PAGES = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+}
+DOCSTRINGS = [
+    example
+    for module in pkgutil.walk_packages(jx.__path__, "jaxnet_init.")
+    for example in doctest.DocTestFinder().find(
+        importlib.import_module(module.name), globs={"jax": jax, "jnp": jnp, "np": np, "jx": jx}
+    )
+    if example.examples
+]
+
+
+@pytest.fixture(autouse=True)
+def users_settings():
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_page(page):
+    code = "\n".join(PAGES[page])
+    assert "assert " in code, "a page's examples should check what they claim"
+    exec(compile(code, page, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("docstring", DOCSTRINGS, ids=lambda docstring: docstring.name)
+def test_docstring(docstring):
+    assert doctest.DocTestRunner().run(docstring).failed == 0
+
+
+def test_the_demo_learns():
+    printed = run_python("examples/digits.py")
+    assert printed.startswith("16 layers")
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", printed)[1]) >= 95

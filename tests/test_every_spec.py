@@ -1,0 +1,85 @@
+import pickle
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import jaxnet_init as jx
+from tests.specs import SPECS
+from tests.support import by_path, normals
+
+X = normals(6, 4)
+
+
+def forward(spec, params, x, key):
+    return jx.apply(spec, params, x, key=key, train=True)
+
+
+class EverySpec(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True)
+    def test_init_and_apply(self):
+        key = jax.random.key(0)
+        for spec in SPECS:
+            params = jx.init(spec, key)
+            chex.assert_trees_all_close(self.variant(jx.init)(spec, key), params, atol=1e-6)
+            output = self.variant(forward)(spec, params, X, key)
+            chex.assert_trees_all_close(output, forward(spec, params, X, key), atol=1e-5)
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_vmap(self):
+        def run(spec, key):
+            return forward(spec, jx.init(spec, key), X, key)
+
+        keys = jax.random.split(jax.random.key(0), 3)
+        for spec in SPECS:
+            mapped = self.variant(jax.vmap(run, (None, 0)))(spec, keys)
+            np.testing.assert_allclose(mapped, [run(spec, key) for key in keys], atol=1e-5)
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_grad(self):
+        def loss(params, x, spec, key):
+            return jnp.sin(forward(spec, params, x, key)).sum()
+
+        key = jax.random.key(0)
+        for spec in SPECS:
+            params = jx.init(spec, key)
+            grads = by_path(self.variant(jax.grad(loss))(params, X, spec, key))
+            moving = {path for path, grad in grads.items() if grad.any()}
+            assert moving == {path for path, p in jx.describe(spec).items() if not p.frozen}
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=range(len(SPECS)))
+class TestEach:
+    def test_input_gradients_match_finite_differences(self, spec, key, x64):
+        params = jx.init(spec, key, dtype=np.float64)
+        check_grads(lambda x: forward(spec, params, x, key), (X.astype(np.float64),), order=1)
+
+    @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+    def test_half_precision(self, spec, key, dtype):
+        params = jx.init(spec, key, dtype=dtype)
+        rounded = jax.tree.map(lambda array: array.astype(dtype), jx.init(spec, key))
+        chex.assert_trees_all_equal(params, rounded, strict=True)
+        assert forward(spec, params, X.astype(dtype), key).dtype == dtype
+
+    def test_it_is_a_value(self, spec):
+        twins = [
+            pickle.loads(pickle.dumps(spec)),
+            jax.tree.map(lambda leaf: leaf, spec),
+            eval(repr(spec), {**vars(jx), **vars(jx.initializers)}),
+        ]
+        assert {spec, *twins} == {spec}
+        assert SPECS.count(spec) == 1
+
+
+def test_every_public_spec_is_listed():
+    public = [getattr(jx, name) for name in jx.__all__]
+    bases = (jx.Layer, jx.Wrapper)
+    classes = {kind for kind in public if isinstance(kind, type) and issubclass(kind, bases)}
+    assert classes - set(bases) == set(map(type, SPECS))
+
+
+def test_different_specs_have_different_treedefs():
+    assert len({jax.tree.structure(spec) for spec in SPECS}) == len(SPECS)
