@@ -1,7 +1,11 @@
 """Start neural networks in JAX: specs to parameters, with JAX's own numbers, sooner."""
 
-from jaxnet_init import initializers
+from jaxnet_init import constraints, initializers
 from jaxnet_init.base.values import leaf, static
+from jaxnet_init.containers.bidirectional import Bidirectional
+from jaxnet_init.containers.branches import Parallel, Residual
+from jaxnet_init.containers.repeat import Repeat
+from jaxnet_init.containers.sequential import Sequential
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.flat import flatten, unflatten
 from jaxnet_init.core.forward import apply, apply_with_state
@@ -17,35 +21,87 @@ from jaxnet_init.core.queries import (
     weight_keys,
 )
 from jaxnet_init.core.spec import Layer, Wrapper, unwrap
-from jaxnet_init.dropout.alpha import alpha_dropout, alpha_dropout_affine
+from jaxnet_init.factory.read import from_config
+from jaxnet_init.factory.registry import register
+from jaxnet_init.factory.write import to_config
 from jaxnet_init.initializers.protocol import Initializer
-from jaxnet_init.layers.activation import Activation
+from jaxnet_init.layers.activation import Activation, PReLU
+from jaxnet_init.layers.attention import MultiHeadAttention
+from jaxnet_init.layers.convolution import Conv, ConvTranspose
 from jaxnet_init.layers.dense import Dense
-from jaxnet_init.layers.dropout import AlphaDropout
-from jaxnet_init.layers.sequential import Sequential
+from jaxnet_init.layers.dropout import AlphaDropout, Dropout, GaussianDropout, GaussianNoise
+from jaxnet_init.layers.embedding import Embedding, PositionEmbedding
+from jaxnet_init.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxnet_init.layers.pooling import AvgPool, Flatten, GlobalAvgPool, MaxPool
+from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
+from jaxnet_init.noise.alpha import alpha_dropout, alpha_dropout_affine
+from jaxnet_init.noise.plain import dropout, gaussian_dropout, gaussian_noise
 from jaxnet_init.random.keys import key_for
+from jaxnet_init.training.optimizer import decay_mask, optimizer
 from jaxnet_init.wrappers.frozen import Frozen
+from jaxnet_init.wrappers.noise import DropConnect, WeightNoise
+from jaxnet_init.wrappers.sequences import LastTimeStep, MaskZero, TimeDistributed
+from jaxnet_init.wrappers.tied import Tied
+from jaxnet_init.wrappers.updates import Constrained, Scaled
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "Activation",
     "AlphaDropout",
+    "AvgPool",
+    "BatchNorm",
+    "Bidirectional",
+    "Constrained",
     "Context",
+    "Conv",
+    "ConvTranspose",
     "Dense",
+    "DropConnect",
+    "Dropout",
+    "Embedding",
+    "Flatten",
     "Frozen",
+    "GaussianDropout",
+    "GaussianNoise",
+    "GlobalAvgPool",
+    "GroupNorm",
     "Initializer",
+    "LastTimeStep",
     "Layer",
+    "LayerNorm",
+    "MaskZero",
+    "MaxPool",
+    "MultiHeadAttention",
+    "PReLU",
+    "Parallel",
     "Param",
+    "PositionEmbedding",
+    "RMSNorm",
+    "Repeat",
+    "Residual",
+    "Scaled",
     "Sequential",
+    "Tied",
+    "TimeDistributed",
+    "WeightNoise",
     "Wrapper",
     "alpha_dropout",
     "alpha_dropout_affine",
     "apply",
     "apply_with_state",
     "bias_keys",
+    "constraints",
+    "decay_mask",
     "describe",
+    "dropout",
     "flatten",
+    "from_config",
+    "gaussian_dropout",
+    "gaussian_noise",
     "init",
     "init_state",
     "initializers",
@@ -54,8 +110,11 @@ __all__ = [
     "key_for",
     "leaf",
     "num_params",
+    "optimizer",
     "param_keys",
+    "register",
     "static",
+    "to_config",
     "unflatten",
     "unwrap",
     "weight_keys",

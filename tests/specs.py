@@ -1,17 +1,51 @@
-"""One list of all specs, each taking inputs of width 4. Tests cross it with every transform."""
+"""One list of all specs, each taking (batch, time, 4). Tests cross it with every transform."""
 
 import jaxnet_init as jx
-from jaxnet_init import initializers
+from jaxnet_init import constraints, initializers
+
+DENSE = jx.Dense(4, 4)
 
 SPECS = [
     jx.Dense(4, 3),
     jx.Dense(4, 4, use_bias=False, kernel_init=initializers.orthogonal(2.0), name="turn"),
     jx.Dense(4, 4, kernel_init=initializers.identity(), bias_init=initializers.normal(0.5)),
+    jx.Conv(4, 6, (3,), strides=2, groups=2),
+    jx.ConvTranspose(4, 2, (2,), padding=((1, 2),), dilation=(2,)),
+    jx.Embedding(7, 3),
+    jx.PositionEmbedding(9, 4),
+    jx.MultiHeadAttention(4, 2, causal=True, use_bias=False, dropout_rate=0.2),
+    jx.PReLU(4, negative_slope_init=0.25),
+    jx.LayerNorm(4),
+    jx.RMSNorm(4),
+    jx.GroupNorm(4, 2),
+    jx.BatchNorm(4, momentum=0.9),
+    jx.RNN(4, 3, activation="selu"),
+    jx.LSTM(4, 3, forget_bias=2.0),
+    jx.GRU(4, 3),
     jx.Activation("selu"),
+    jx.MaxPool((2,)),
+    jx.AvgPool((3,), strides=1, padding="SAME"),
+    jx.GlobalAvgPool(),
+    jx.Flatten(),
     jx.AlphaDropout(0.3),
     jx.AlphaDropout(0.3, broadcast_dims=(0,), fixed_point=(-0.1, 2.0)),
-    jx.Frozen(jx.Dense(4, 3)),
+    jx.Dropout(0.3),
+    jx.GaussianDropout(0.3),
+    jx.GaussianNoise(0.3),
     jx.Sequential(),
+    jx.Residual(DENSE),
+    jx.Parallel(DENSE, jx.Activation("tanh"), merge="mul"),
+    jx.Repeat(jx.Sequential(DENSE, jx.Dropout(0.1), jx.BatchNorm(4)), 2, remat=True),
+    jx.Bidirectional(jx.RNN(4, 2), "mean"),
+    jx.Frozen(jx.Dense(4, 3)),
+    jx.TimeDistributed(DENSE),
+    jx.LastTimeStep(DENSE),
+    jx.MaskZero(jx.Conv(4, 4, (2,)), -1.0),
+    jx.DropConnect(DENSE, 0.3),
+    jx.WeightNoise(DENSE, 0.1, multiplicative=True),
+    jx.Constrained(DENSE, constraints.max_norm(2.0)),
+    jx.Scaled(DENSE, lr=0.1, decay=False),
+    jx.Tied(jx.Residual(DENSE, DENSE), "shortcut/kernel", to="body/kernel", transpose=True),
     jx.Sequential(
         jx.Frozen(jx.Sequential(jx.Dense(4, 5), jx.AlphaDropout(0.5), name="stem")),
         jx.Dense(5, 5, kernel_init=initializers.dl4j("xavier")),

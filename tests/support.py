@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +38,55 @@ def normals(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
+def scrambled(tree):
+    """Other values of the same shapes, so that no zero bias or unit scale hides a mistake."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(
+        jnp.asarray(normals(*leaf.shape, seed=seed) / 2) for seed, leaf in enumerate(leaves, 1)
+    )
+
+
+def run(spec, params, x, **options):
+    """The output of any spec, from its first state."""
+    return jx.apply_with_state(spec, params, jx.init_state(spec), x, **options)[0]
+
+
+def with_gradients(function, *arguments):
+    """The output, and its gradients under a fixed cotangent."""
+
+    def both(*arguments):
+        output, pull_back = jax.vjp(function, *arguments)
+        return output, pull_back(normals(*output.shape, seed=99))
+
+    return jax.jit(both)(*arguments)
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    chex.assert_tree_all_finite(actual)
+    chex.assert_trees_all_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def assert_like_flax(spec, module, x, tolerance=2e-5, **options):
+    """Equal outputs and gradients on the same weights."""
+    params = scrambled(jx.init(spec, jax.random.key(0)))
+    ours = with_gradients(lambda params, x: jx.apply(spec, params, x), params, x)
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        flaxs = with_gradients(lambda p, x: module.apply({"params": p}, x, **options), params, x)
+    assert_close(ours, flaxs, tolerance)
+
+
+def assert_like_torch(spec, function, x):
+    """The same, for a `function(params, x)` on tensors."""
+    torch = pytest.importorskip("torch")
+    arguments = scrambled(jx.init(spec, jax.random.key(0))), x
+    tensors = jax.tree.map(lambda a: torch.tensor(np.array(a), requires_grad=True), arguments)
+    output = function(*tensors)
+    output.backward(torch.tensor(normals(*output.shape, seed=99)))
+    expected = output.detach().numpy(), jax.tree.map(lambda tensor: tensor.grad.numpy(), tensors)
+    assert_close(with_gradients(lambda params, x: jx.apply(spec, params, x), *arguments), expected)
+
+
 def cpu_mesh(axis_type):
     devices = np.reshape(jax.devices("cpu"), (2, 2))
     return jax.sharding.Mesh(devices, ("a", "b"), axis_types=(axis_type,) * 2)
@@ -55,7 +105,7 @@ class Centre(jx.Layer):
         }
 
     def forward(self, params, x, ctx):
-        mean = x.mean(0, where=None if ctx.mask is None else ctx.mask)
+        mean = x.mean(0, where=None if ctx.mask is None else ctx.mask[:, None])
         ctx.update("mean", self.momentum * params["mean"] + (1 - self.momentum) * mean)
         return (x - params["mean"][None]) * params["scale"][None]
 

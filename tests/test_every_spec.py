@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import chex
@@ -5,17 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 from jax.test_util import check_grads
 
 import jaxnet_init as jx
 from tests.specs import SPECS
-from tests.support import by_path, normals
+from tests.support import by_path, cpu_mesh, normals, run
 
-X = normals(6, 4)
+X = normals(2, 6, 4)
 
 
-def forward(spec, params, x, key):
-    return jx.apply(spec, params, x, key=key, train=True)
+def forward(spec, params, x, key, mask=None):
+    x = (abs(x) * 2).astype(int) if isinstance(spec, jx.Embedding) else x
+    return run(spec, params, x, key=key, train=True, mask=mask)
 
 
 class EverySpec(chex.TestCase):
@@ -30,13 +33,13 @@ class EverySpec(chex.TestCase):
 
     @chex.variants(with_jit=True, without_jit=True)
     def test_vmap(self):
-        def run(spec, key):
+        def start(spec, key):
             return forward(spec, jx.init(spec, key), X, key)
 
         keys = jax.random.split(jax.random.key(0), 3)
         for spec in SPECS:
-            mapped = self.variant(jax.vmap(run, (None, 0)))(spec, keys)
-            np.testing.assert_allclose(mapped, [run(spec, key) for key in keys], atol=1e-5)
+            mapped = self.variant(jax.vmap(start, (None, 0)))(spec, keys)
+            np.testing.assert_allclose(mapped, [start(spec, key) for key in keys], atol=1e-5)
 
     @chex.variants(with_jit=True, without_jit=True)
     def test_grad(self):
@@ -55,7 +58,7 @@ class EverySpec(chex.TestCase):
 class TestEach:
     def test_input_gradients_match_finite_differences(self, spec, key, x64):
         params = jx.init(spec, key, dtype=np.float64)
-        check_grads(lambda x: forward(spec, params, x, key), (X.astype(np.float64),), order=1)
+        check_grads(lambda x: forward(spec, params, x, key), (X.astype(np.float64),), 1, eps=1e-6)
 
     @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
     def test_half_precision(self, spec, key, dtype):
@@ -64,11 +67,28 @@ class TestEach:
         chex.assert_trees_all_equal(params, rounded, strict=True)
         assert forward(spec, params, X.astype(dtype), key).dtype == dtype
 
+    @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+    def test_a_sharded_batch_changes_nothing(self, spec, key, axis_type):
+        @jax.jit
+        def grads(params, x, mask):
+            return jax.grad(lambda p: jnp.sin(forward(spec, p, x, key, mask)).sum())(params)
+
+        params, mask = jx.init(spec, key), X[..., 0] > -0.5
+        expected = grads(params, X, mask)
+        with jax.set_mesh(cpu_mesh(axis_type)):
+            sharded = grads(params, *jax.device_put((X, mask), jax.P("a")))
+        chex.assert_trees_all_close(*jax.device_get((sharded, expected)), atol=1e-4)
+
+    def test_it_lowers_for_every_platform(self, spec, key):
+        export = jax.export.export(jax.jit(forward), platforms=("cpu", "cuda", "tpu"))
+        assert "custom_call" not in export(spec, jx.init(spec, key), X, key).mlir_module()
+
     def test_it_is_a_value(self, spec):
         twins = [
             pickle.loads(pickle.dumps(spec)),
             jax.tree.map(lambda leaf: leaf, spec),
-            eval(repr(spec), {**vars(jx), **vars(jx.initializers)}),
+            eval(repr(spec), {**vars(jx.constraints), **vars(jx.initializers), **vars(jx)}),
+            jx.from_config(json.loads(json.dumps(jx.to_config(spec), allow_nan=False))),
         ]
         assert {spec, *twins} == {spec}
         assert SPECS.count(spec) == 1

@@ -9,10 +9,14 @@ RANKS = {
     "base": 0,
     "random": 1,
     "initializers": 2,
-    "dropout": 2,
+    "noise": 2,
+    "constraints": 2,
     "core": 3,
     "layers": 4,
+    "containers": 4,
     "wrappers": 4,
+    "training": 5,
+    "factory": 5,
 }
 SOURCES = sorted((ROOT / "jaxnet_init").glob("*/*.py"))
 

@@ -65,6 +65,13 @@ size = at_least(1)
 count = at_least(0)
 
 
+def text(value: Any, name: str) -> str:
+    """A string."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {brief(value)}; pass a string")
+    return str(value)
+
+
 def integers(value: Any, name: str) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
     if isinstance(value, tuple | list | range) or getattr(value, "shape", ()) != ():
@@ -86,6 +93,14 @@ def axes_of(shape: tuple[int, ...], axes: tuple[int, ...], name: str) -> tuple[i
     if not all(-rank <= axis < rank for axis in axes):
         raise ValueError(f"{name} is {axes}, but shape {shape} has {rank} axes; name only those")
     return tuple(axis % rank for axis in axes)
+
+
+def floats(value: Any, name: str) -> jax.Array:
+    """A JAX array of real floats."""
+    array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} has dtype {array.dtype}; pass floats, as in x.astype('float32')")
+    return array
 
 
 def flag(value: Any, name: str) -> bool:

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
-    """Put `place` in front of any error raised inside, unless a nearer place is there already."""
+def located(place: str, *, always: bool = False) -> Iterator[None]:
+    """Put `place` in front of any error raised inside: `always`, or if it has no place yet."""
     try:
         yield
     except Exception as error:
-        if "jaxnet_init_place" not in vars(error):
+        if always or "jaxnet_init_place" not in vars(error):
             vars(error)["jaxnet_init_place"] = place
             match error:
                 case ValueError(args=[str(message)]) | TypeError(args=[str(message)]):

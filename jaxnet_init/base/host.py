@@ -29,11 +29,7 @@ def on_host(*values: Any) -> bool:
         is_eager()
         and jax.default_backend() == "cpu"
         and jax.sharding.get_abstract_mesh().empty
-        and all(
-            isinstance(value.sharding, jax.sharding.SingleDeviceSharding)
-            for value in values
-            if isinstance(value, jax.Array)
-        )
+        and all(value.sharding.num_devices == 1 for value in values if isinstance(value, jax.Array))
     )
 
 

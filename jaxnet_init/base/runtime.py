@@ -43,6 +43,19 @@ def _is_default_placement() -> bool:
     return jax.sharding.get_abstract_mesh().empty and jax.default_device.value is None
 
 
+def sharded_like_batch(function: Callable[..., jax.Array], x: jax.Array, *rest: Any) -> jax.Array:
+    """`function(x, *rest)`, for an operation whose output JAX cannot place on explicit mesh axes.
+
+    The output is split along its first axis as `x` is.
+    """
+    shardings = [jax.typeof(array).sharding for array in (x, *rest)]
+    if not (split := [sharding for sharding in shardings if any(sharding.spec)]):
+        return function(x, *rest)
+    placed = split[0].update(spec=jax.P(*shardings[0].spec[:1]))
+    with jax.sharding.use_abstract_mesh(placed.mesh):
+        return jax.sharding.auto_axes(function, out_sharding=placed)(x, *rest)
+
+
 def vector_jit(*static_argnames: str) -> Callable[[Function], Function]:
     """`jax.jit`, with the widest CPU vectors wherever XLA lets a function ask for them."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import textwrap
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -52,7 +52,7 @@ class Value:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         # A subclass with no new fields keeps its parent's constructor, which may be variadic.
-        has_new_fields = bool(inspect.get_annotations(cls))
+        has_new_fields = bool(inspect.get_annotations(cls)) or len(cls.__bases__) > 1
         dataclasses.dataclass(cls, init=has_new_fields, frozen=True, eq=False, repr=False)
         cls._fields = tuple(sorted(dataclasses.fields(cls), key=lambda f: bool(f.kw_only)))
         cls._leaf_names = tuple(f.name for f in cls._fields if "leaf" in f.metadata)
@@ -81,6 +81,17 @@ class Value:
         changed = self._unchecked(**changes)
         changed.__post_init__()
         return changed
+
+    @classmethod
+    def _from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        """Construct by field names, whatever form the constructor takes."""
+        value = object.__new__(cls)
+        for field in cls._fields:
+            factory = field.default_factory
+            default = field.default if factory is dataclasses.MISSING else factory()
+            vars(value)[field.name] = fields.get(field.name, default)
+        value.__post_init__()
+        return value
 
     def _unchecked(self, **changes: Any) -> Self:
         changed = object.__new__(type(self))
@@ -193,3 +204,12 @@ def _unflatten(cls: type[Value], statics: _Statics, leaves: Iterable[Any]) -> Va
     names = (*cls._static_names, *cls._leaf_names)
     vars(value).update(zip(names, (*statics.values, *leaves), strict=True))
     return value
+
+
+class HeldFunction(Value):
+    """A plain function, kept static in a field where JAX would take it for a leaf."""
+
+    function: Callable[..., Any]
+
+    def __repr__(self) -> str:
+        return show(self.function)

@@ -1,15 +1,33 @@
 """What a forward pass knows beyond its parameters and its input."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 
 from jaxnet_init.base.errors import located, suggest
+from jaxnet_init.core.masks import Mask
 from jaxnet_init.core.outline import Node
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import join
+from jaxnet_init.core.trees import map_by_path
 from jaxnet_init.random.keys import Keys
+
+
+@dataclasses.dataclass
+class Effects:
+    """What running a layer gives besides its output.
+
+    Attributes:
+        mask: the output's mask.
+        statistics: new values, by path.
+        ended_time: whether the time axis was reduced away.
+    """
+
+    mask: Mask = None
+    statistics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    ended_time: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,14 +36,15 @@ class Context:
 
     Attributes:
         train: whether dropout is on and statistics move.
-        mask: (batch, time), true on real steps, or None.
+        mask: None, or bools over the input's leading axes that are true on real values:
+            (batch, time), or (batch,) where time is gone.
     """
 
     _node: Node
     train: bool
-    mask: Any = None
+    mask: Mask = None
     _keys: tuple[dict[str, int], Keys] | None = None
-    _updates: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    effects: Effects = dataclasses.field(default_factory=Effects)
 
     @property
     def path(self) -> str:
@@ -37,20 +56,34 @@ class Context:
         children = self._node.children
         if name not in children:
             raise ValueError(f"no part is called {name!r}; {suggest(name, children)}")
-        return self.replace(_node=children[name]).run(params.get(name, {}), x)
+        return self.run(children[name], params.get(name, {}), x)
 
     def call_wrapped(self, params: Any, x: Any) -> Any:
         """Run the layer inside this wrapper."""
-        return self.replace(_node=self._node.children[""]).run(params, x)
+        return self.run(self._node.children[""], params, x)
 
-    def run(self, params: Any, x: Any) -> Any:
-        """Run this context's own layer. Every forward pass goes through here."""
-        with located(self._node.place):
-            return self._node.spec.forward(params, x, self)
+    def run(self, node: Node, params: Any, x: Any) -> Any:
+        """Run a node and take on its effects. Every forward pass goes through here."""
+        inner = self.replace(_node=node, effects=Effects(self.mask))
+        with located(node.place):
+            output = node.spec.forward(params, x, inner)
+        self.absorb(inner.effects)
+        return output
+
+    def absorb(self, effects: Effects) -> None:
+        """Make a child's effects this layer's own."""
+        self.effects.mask = effects.mask
+        self.effects.statistics.update(effects.statistics)
+        self.effects.ended_time |= effects.ended_time
 
     def replace(self, **changes: Any) -> Self:
         """Return a context with another `train` or `mask`, to call children with."""
         return dataclasses.replace(self, **changes)
+
+    @property
+    def has_key(self) -> bool:
+        """Whether the call was given a key."""
+        return self._keys is not None
 
     def key(self) -> jax.Array:
         """This layer's own key, the same on every request: for a layer, `key_for(key, path)`."""
@@ -59,8 +92,10 @@ class Context:
         rows, keys = self._keys
         return keys[rows[_stream(self._node)]]
 
-    def with_key(self, key: jax.Array) -> Self:
+    def with_key(self, key: jax.Array | None) -> Self:
         """Return a context in which this layer and all inside it derive their keys from `key`."""
+        if key is None:
+            return self.replace(_keys=None)
         nodes = (node for node in self._node.descendants() if not isinstance(node.spec, Param))
         rows = {_stream(node): row for row, node in enumerate(nodes)}
         return self.replace(_keys=(rows, Keys.for_paths(key, list(rows))))
@@ -68,7 +103,30 @@ class Context:
     def update(self, name: str, value: jax.Array) -> None:
         """Set the next value of one of this layer's statistics, if training."""
         if self.train:
-            self._updates[join(self.path, name)] = value
+            self.effects.statistics[join(self.path, name)] = value
+
+    def map_params(self, function: Callable[[str, Param, jax.Array], Any], params: Any) -> Any:
+        """Replace each array of `params` by `function(path within this spec, Param, array)`."""
+        table = self._node.table
+        return map_by_path(
+            lambda path, array: function(path, table[path], array) if path in table else array,
+            params,
+        )
+
+    @property
+    def output_mask(self) -> Mask:
+        """The mask that this layer will pass on: the last child's, or else its input's."""
+        return self.effects.mask
+
+    def pass_mask(self, mask: Mask) -> None:
+        """Pass on another mask, because the output's steps are not the input's."""
+        self.effects.mask = mask
+
+    def end_time(self) -> None:
+        """Say that the output has no time axis. Examples without a real step stay masked."""
+        mask = self.output_mask
+        self.pass_mask(None if mask is None else mask.any(tuple(range(1, mask.ndim))))
+        self.effects.ended_time = True
 
 
 def _stream(node: Node) -> str:

@@ -13,8 +13,9 @@ import numpy as np
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.host import home_of, host_buffer, host_copy, on_host
-from jaxnet_init.core.outline import Outline, read
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec
+from jaxnet_init.core.trees import read
 
 _order = checks.one_of(("C", "F"))
 

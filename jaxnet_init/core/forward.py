@@ -8,9 +8,11 @@ import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
+from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
-from jaxnet_init.core.outline import Outline, read
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec, as_module
+from jaxnet_init.core.trees import read
 
 
 def apply(
@@ -30,7 +32,7 @@ def apply(
         x: the input, channels last.
         key: needed if `train` is true and a layer draws random numbers.
         train: whether dropout is on. Static under `jit`.
-        mask: (batch, time), true on real steps, for layers that read `ctx.mask`.
+        mask: (batch, time), true on real steps. The others change no result.
 
     >>> net = jx.Sequential(jx.Dense(4, 2), jx.AlphaDropout(0.1))
     >>> jx.apply(net, jx.init(net, jax.random.key(0)), jnp.ones((8, 4))).shape
@@ -67,16 +69,17 @@ def _forward(
     with located("apply"):
         statistics = read(state, outline.statistics, "state")
         values = read(params, outline.params, "params") | statistics
-        ctx = Context(outline.root, checks.flag(train, "train"), mask)
-        ctx = ctx if key is None else ctx.with_key(key)
+        mask = None if mask is None else masks.as_mask(mask, x)
+        ctx = Context(outline.root, checks.flag(train, "train"), mask).with_key(key)
     # As under jit, layers see JAX arrays, not NumPy's with their other promotion rules.
-    tree, x = jax.tree.map(
-        lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf,
-        (outline.nest(values), x),
+    values, x = jax.tree.map(
+        lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, (values, x)
     )
-    output = ctx.run(tree, x)
-    if not ctx._updates:
+    if isinstance(x, jax.Array):
+        x = masks.blank(x, mask)  # or a NaN in the padding would reach the first layer's gradient
+    output = ctx.run(outline.root, outline.bind(values), x)
+    if not (updates := ctx.effects.statistics):
         return output, statistics
-    updated = read(outline.nest(statistics | ctx._updates), outline.statistics, "the updated state")
+    updated = read(outline.nest(statistics | updates), outline.statistics, "the updated state")
     # The dtypes stay, or the state could not be carried through a scan.
     return output, {path: jnp.asarray(updated[path], old.dtype) for path, old in statistics.items()}

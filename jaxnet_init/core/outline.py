@@ -1,4 +1,4 @@
-"""The one walk over a spec, and the mapping between its paths and nested trees of arrays."""
+"""The one walk over a spec, and the trees of arrays that follow its shape."""
 
 import collections
 from collections.abc import Iterator, Mapping
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.errors import listing, located
-from jaxnet_init.core.param import Param
+from jaxnet_init.base.errors import located
+from jaxnet_init.core import ties
+from jaxnet_init.core.param import Param, Tie
 from jaxnet_init.core.paths import as_name, check_nesting, is_collection, items_of, join, rebuild
 from jaxnet_init.core.spec import Layer, Spec, Wrapper, as_module, as_spec, innermost
 
@@ -21,6 +22,7 @@ class Node(NamedTuple):
     spec: Spec
     path: str
     children: dict[str, "Node"]
+    table: Table  # by paths within the spec
     wrappers: int = 0  # counted from the layer outward
 
     @property
@@ -40,55 +42,49 @@ class Outline:
     """A spec's nodes, and its Params by path in declaration order, after every wrapper's edit."""
 
     def __init__(self, spec: Spec) -> None:
-        self.root, table = _walk(spec, "", 0)
-        self.params: Table = {path: p for path, p in table.items() if p.role != "statistic"}
-        self.statistics: Table = {path: p for path, p in table.items() if p.role == "statistic"}
+        self.root = walk(spec)
+        stored = {path: p for path, p in self.root.table.items() if p.tie is None}
+        self.params: Table = {path: p for path, p in stored.items() if p.role != "statistic"}
+        self.statistics: Table = {path: p for path, p in stored.items() if p.role == "statistic"}
+        self._sources: dict[str, tuple[str, Tie]] = {}
+        for path, param in self.root.table.items():
+            if (tie := param.tie) is not None:
+                with located(path):
+                    self._sources[path] = ties.find_source(path, param, tie, self.params), tie
 
     def nest(self, values: Mapping[str, Any]) -> Any:
         """Turn values by path into a tree."""
         return _nest(self.root, values)
 
+    def bind(self, stored: Mapping[str, jax.Array]) -> Any:
+        """The tree that layers see: tied parameters filled in, and frozen ones without gradient."""
+        table = self.root.table
 
-def read(tree: Any, table: Table, name: str) -> dict[str, Any]:
-    """Turn a tree into arrays by path, in the table's order, or say all that does not fit."""
-    found = dict(_leaves(tree, "", 0))
-    problems = []
-    if missing := [path for path in table if path not in found]:
-        problems.append(f"lacks {listing(missing)}")
-    if "" in found and "" not in table:
-        problems.append(f"is {checks.brief(found.pop(''))}, not a tree of arrays")
-    if extra := [path for path in found if path not in table]:
-        problems.append(f"has no place for {listing(extra)}")
-    misshapen = [
-        f"has {checks.brief(found[path])} at {path!r}, where shape {param.shape} belongs"
-        for path, param in table.items()
-        if path in found and getattr(found[path], "shape", None) != param.shape
-    ]
-    if problems or misshapen:
-        more = [f"has {len(misshapen) - 8} more wrong shapes"] if len(misshapen) > 8 else []
-        raise ValueError(
-            f"{name} does not fit the spec: it {'; '.join(problems + misshapen[:8] + more)}. "
-            "Pass a tree made for this spec"
-        )
-    return {path: found[path] for path in table}
+        def seen(path: str, array: jax.Array) -> jax.Array:
+            return jax.lax.stop_gradient(array) if table[path].frozen else array
+
+        arrays = {path: seen(path, array) for path, array in stored.items()}
+        for path, (source, tie) in self._sources.items():
+            arrays[path] = seen(path, ties.borrow(arrays[source], table[source], table[path], tie))
+        return self.nest(arrays)
 
 
-def _walk(spec: Spec, path: str, depth: int) -> tuple[Node, Table]:
-    """The node for `spec`, and its table by paths within it."""
+def walk(spec: Spec, path: str = "", depth: int = 0) -> Node:
+    """The node for a spec that lies at `path`."""
     if isinstance(spec, Param):
-        return Node(spec, path, {}), {"": spec}
+        return Node(spec, path, {}, {"": spec})
     check_nesting(depth)
     if isinstance(spec, Wrapper):
-        inner, table = _walk(spec.layer, path, depth + 1)
+        inner = walk(spec.layer, path, depth + 1)
         with located(inner.place):
-            return Node(spec, path, {"": inner}, inner.wrappers + 1), _edited(spec, table)
-    node, table = Node(spec, path, {}), {}
+            return Node(spec, path, {"": inner}, _edited(spec, inner.table), inner.wrappers + 1)
+    node = Node(spec, path, {}, {})
     with located(node.place):
         parts = _parts(spec)
     for name, part in parts.items():
-        node.children[name], inside = _walk(part, join(path, name), depth + 1)
-        table.update({join(name, subpath): param for subpath, param in inside.items()})
-    return node, table
+        child = node.children[name] = walk(part, join(path, name), depth + 1)
+        node.table.update({join(name, subpath): param for subpath, param in child.table.items()})
+    return node
 
 
 def _parts(spec: Spec) -> Mapping[str, Spec]:
@@ -101,13 +97,14 @@ def _parts(spec: Spec) -> Mapping[str, Spec]:
         )
     for name, part in parts.items():
         as_name(name, "a part's name")
-        if not isinstance(innermost(part), Param):
+        members = part.values() if isinstance(part, Mapping) else [part]
+        if not all(isinstance(innermost(member), Param) for member in members):
             as_module(part, f"part {name!r}")
     return parts
 
 
 def _edited(wrapper: Wrapper, table: Table) -> Table:
-    edited = wrapper.edit(table)
+    edited = wrapper.edit(dict(table))
     if not isinstance(edited, dict) or not all(isinstance(p, Param) for p in edited.values()):
         raise TypeError(
             f"{type(wrapper).__name__}.edit returned {checks.brief(edited)}; return {{path: Param}}"
@@ -129,12 +126,3 @@ def _nest(node: Node | None, values: Mapping[str, Any]) -> Any:
     if node is not None and is_collection(node.spec):
         return rebuild(node.spec, [_nest(child, shares[name]) for name, child in children.items()])
     return {name: _nest(children.get(name), share) for name, share in shares.items()}
-
-
-def _leaves(tree: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, jax.Array) or not is_collection(tree):
-        yield path, tree
-        return
-    check_nesting(depth)
-    for name, item in items_of(tree).items():
-        yield from _leaves(item, join(path, name), depth + 1)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 
 from jaxnet_init import initializers
 from jaxnet_init.base import checks
-from jaxnet_init.base.values import leaf, static
+from jaxnet_init.base.values import Value, leaf, static
+from jaxnet_init.constraints import as_constraints
 from jaxnet_init.initializers.protocol import Initializer, as_initializer
 from jaxnet_init.initializers.target import Target
 
@@ -17,6 +18,21 @@ _DEFAULT_INITS: dict[str, Initializer] = {
     "embedding": initializers.variance_scaling(1.0, "fan_in", "normal"),
     "statistic": initializers.zeros,
 }
+WEIGHT_ROLES = ("weight", "embedding")
+
+
+def as_roles(value: Any, name: str) -> tuple[str, ...]:
+    """One role of trained parameters, or several."""
+    check = checks.one_of([role for role in _DEFAULT_INITS if role != "statistic"])
+    roles = value if isinstance(value, tuple | list) else [value]
+    return tuple(check(role, f"an item of {name}") for role in roles)
+
+
+class Tie(Value):
+    """Where a Param that stores nothing takes its values from."""
+
+    to: str
+    transpose: bool
 
 
 class Param(Target):
@@ -27,9 +43,14 @@ class Param(Target):
 
     Attributes:
         init: an initializer or a `(key, shape, dtype)` function. None leaves the choice to a
-            wrapper, and then to the role's default.
+            wrapper, then to `default_init`, and then to the role's default.
         role: `"weight"`, `"bias"`, `"scale"`, `"embedding"`, or `"statistic"` for running state.
+        default_init: the layer's own default, where that is not the role's.
         frozen: whether training leaves it alone.
+        lr: a factor on its updates, or None.
+        decay: whether weight decay may apply, if it is a weight or an embedding.
+        constraints: what it is projected onto after each update, in order.
+        tie: set if it stands for another parameter.
 
     >>> jx.init(jx.Param((2,), jx.initializers.ones), jax.random.key(0))
     Array([1., 1.], dtype=float32)
@@ -37,7 +58,12 @@ class Param(Target):
 
     init: Any = leaf(default=None, check=as_initializer)
     role: str = static(default="weight", check=checks.one_of(_DEFAULT_INITS), kw_only=True)
+    default_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
     frozen: bool = static(default=False, check=checks.flag, kw_only=True)
+    lr: Any = leaf(default=None, check=checks.non_negative, kw_only=True)
+    decay: bool = static(default=True, check=checks.flag, kw_only=True)
+    constraints: tuple[Any, ...] = leaf(default=(), check=as_constraints, kw_only=True)
+    tie: Tie | None = static(default=None, kw_only=True)
 
     def fans(self) -> tuple[float | None, float | None]:
         if self.role != "embedding" or not self.slice_shape:
@@ -48,7 +74,7 @@ class Param(Target):
 
     def resolved(self, dtype: Any = None) -> Self:
         """This Param with nothing left open: its own settings, then `dtype`, then the defaults."""
-        init = _DEFAULT_INITS[self.role] if self.init is None else self.init
+        init = self.init or self.default_init or _DEFAULT_INITS[self.role]
         dtype = jnp.dtype(init.dtype_for(dtype, "float32") if self.dtype is None else self.dtype)
         fan_in, fan_out = self.fans()
         return self._unchecked(init=init, dtype=dtype, fan_in=fan_in, fan_out=fan_out)

@@ -12,9 +12,7 @@ DEEPEST_NESTING = 100
 
 def as_name(value: Any, name: str) -> str:
     """Check one level of a path."""
-    if not isinstance(value, str):
-        raise TypeError(f"{name} is {checks.brief(value)}; pass a string")
-    if not value or "/" in value:
+    if not checks.text(value, name) or "/" in value:
         raise ValueError(
             f"{name} is {value!r}; use a non-empty name without '/', which joins paths"
         )

@@ -5,10 +5,8 @@ from typing import Any
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import suggest
 from jaxnet_init.core.outline import Outline, Table
-from jaxnet_init.core.param import Param
+from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.spec import Spec
-
-_WEIGHT_ROLES = ("weight", "embedding")
 
 
 def describe(spec: Spec, *, dtype: Any = None) -> dict[str, Param]:
@@ -43,7 +41,7 @@ def param_keys(spec: Spec) -> list[str]:
 
 def weight_keys(spec: Spec) -> list[str]:
     """List the paths of the weights and embeddings."""
-    return [path for path, param in Outline(spec).params.items() if param.role in _WEIGHT_ROLES]
+    return [path for path, param in Outline(spec).params.items() if param.role in WEIGHT_ROLES]
 
 
 def bias_keys(spec: Spec) -> list[str]:
@@ -53,7 +51,7 @@ def bias_keys(spec: Spec) -> list[str]:
 
 def is_weight(spec: Spec, path: str) -> bool:
     """Whether the parameter at `path` is a weight or an embedding. An unknown path is an error."""
-    return _role(spec, path) in _WEIGHT_ROLES
+    return _role(spec, path) in WEIGHT_ROLES
 
 
 def is_bias(spec: Spec, path: str) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 
@@ -106,10 +106,8 @@ class Wrapper(_Module):
 
     layer: Spec = leaf(check=as_spec)
 
-    @property
-    def name(self) -> str | None:
-        """The name of what it wraps."""
-        return getattr(self.layer, "name", None)
+    # Set on a container that is built as a wrapper because it adds no level to paths.
+    _is_container: ClassVar[bool] = False
 
     def edit(self, table: dict[str, Param]) -> dict[str, Param]:
         """Change or drop the wrapped spec's Params, given by their paths within it."""
@@ -123,15 +121,24 @@ class Wrapper(_Module):
 def unwrap(spec: Spec) -> Spec:
     """Strip the wrappers around a spec, or around each spec in a dict, list or tuple.
 
-    A container comes back with its children as they are.
+    A container, `Repeat` too, comes back with its children as they are.
 
     >>> jx.unwrap(jx.Frozen(jx.Frozen(jx.Dense(4, 2))))
     Dense(4, 2)
     """
-    spec = innermost(as_spec(spec, "spec"))
+    spec = as_spec(spec, "spec")
+    while isinstance(spec, Wrapper) and not spec._is_container:
+        spec = spec.layer
     if is_collection(spec):
         return rebuild(spec, [unwrap(item) for item in items_of(spec).values()])
     return spec
+
+
+def name_of(spec: Spec) -> str | None:
+    """A spec's name, or else that of what it wraps."""
+    while getattr(spec, "name", None) is None and isinstance(spec, Wrapper):
+        spec = spec.layer
+    return getattr(spec, "name", None)
 
 
 def innermost(spec: Spec) -> Spec:

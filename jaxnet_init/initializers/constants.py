@@ -1,6 +1,5 @@
 """Values that are given, not drawn. None of these looks at its key."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.host import home_of, host_copy, on_host
-from jaxnet_init.base.values import Value, leaf, show, static
+from jaxnet_init.base.values import HeldFunction, leaf, static
 from jaxnet_init.initializers.protocol import Initializer, elementwise
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.random.draws import Draw
@@ -46,6 +45,33 @@ class constant(Initializer):
         return elementwise(target, None, self.value)
 
 
+def _as_values(value: Any, name: str) -> tuple[Any, ...]:
+    if not isinstance(value, tuple | list) or not value:
+        raise TypeError(f"{name} is {checks.brief(value)}; pass a tuple of numbers")
+    return tuple(checks.finite(item, f"an item of {name}") for item in value)
+
+
+class per_gate(Initializer):
+    """Fill each gate of a fused parameter with its own number.
+
+    >>> spec = jx.GRU(1, 2, bias_init=jx.initializers.per_gate((0, 3, 0)))
+    >>> jx.init(spec, jax.random.key(0))["bias"].tolist()
+    [0.0, 0.0, 3.0, 3.0, 0.0, 0.0]
+    """
+
+    values: tuple[Any, ...] = leaf(check=_as_values)
+
+    def plan(self, target: Target) -> Draw:
+        gates, width = len(self.values), target.shape[-1] if target.shape else 1
+        if target.blocks not in (1, gates) or width % gates:
+            raise ValueError(
+                f"per_gate has {gates} values for {target.blocks} gates in shape {target.shape}; "
+                "pass one for each gate"
+            )
+        xp: Any = jnp if any(isinstance(value, jax.Array) for value in self.values) else np
+        return elementwise(target, None, xp.repeat(xp.array(self.values), width // gates))
+
+
 class _Fixed(Initializer):
     """A constant that is used by its name, without a call."""
 
@@ -73,19 +99,10 @@ def ones_init() -> Initializer:
     return ones
 
 
-class _Loader(Value):
-    """Keeps a function static in a field where an array would be a leaf."""
-
-    function: Callable[[], Any]
-
-    def __repr__(self) -> str:
-        return show(self.function)
-
-
 def _as_source(value: Any, name: str) -> Any:
-    if isinstance(value, _Loader):
+    if isinstance(value, HeldFunction):
         return value
-    return _Loader(value) if callable(value) else _as_numbers(value, name)
+    return HeldFunction(value) if callable(value) else _as_numbers(value, name)
 
 
 class supplied(Initializer):
@@ -103,7 +120,7 @@ class supplied(Initializer):
 
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
         values = self.source
-        if isinstance(values, _Loader):
+        if isinstance(values, HeldFunction):
             values = values.function()
         values = _as_numbers(values, "the supplied value")
         if values.shape != target.shape:

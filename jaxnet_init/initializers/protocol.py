@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.runtime import is_eager, vector_jit, working_dtype
-from jaxnet_init.base.values import Value, show, static
+from jaxnet_init.base.values import HeldFunction, Value
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.random.draws import Draw, draw_one
 from jaxnet_init.random.keys import as_key
@@ -96,16 +96,11 @@ class Compiled(Initializer):
             return _draw_stack(self, as_key(key), target)
 
 
-class FromFunction(Initializer):
+class FromFunction(Initializer, HeldFunction):
     """A plain `(key, shape, dtype)` function."""
-
-    function: Callable[..., jax.Array] = static()
 
     def draw(self, key: jax.Array, target: Target) -> jax.Array:
         return self.function(key, target.shape, target.dtype)
-
-    def __repr__(self) -> str:
-        return show(self.function)
 
 
 def as_initializer(value: Any, name: str) -> Initializer:

@@ -1,1 +1,1 @@
-"""Layers and containers."""
+"""Layers: specs that compute."""

@@ -5,11 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.values import static
+from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core.context import Context
+from jaxnet_init.core.param import Param
 from jaxnet_init.core.spec import Layer
+from jaxnet_init.initializers import constant
+from jaxnet_init.initializers.protocol import Initializer, as_initializer
+from jaxnet_init.layers.features import per_feature, with_width
+
+Activate = str | Callable[..., Any]
 
 _FROM_JAX = (
     "celu elu gelu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu log_sigmoid "
@@ -21,11 +28,21 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _as_activation(value: Any, name: str) -> Any:
+def as_activation(value: Any, name: str) -> Activate:
+    """Check a function, or the name of one."""
     if callable(value):
         # A name survives pickling as an equal value; a jitted function does not.
         return next((name for name, known in ACTIVATIONS.items() if known is value), value)
     return checks.one_of(ACTIVATIONS)(value, name)
+
+
+def activate(function: Activate, x: Any) -> Any:
+    """Apply what `as_activation` returned."""
+    return (ACTIVATIONS[function] if isinstance(function, str) else function)(x)
+
+
+def _as_slope_init(value: Any, name: str) -> Initializer:
+    return as_initializer(value, name) if callable(value) else constant(checks.finite(value, name))
 
 
 class Activation(Layer):
@@ -37,7 +54,33 @@ class Activation(Layer):
     [0.0, 2.0]
     """
 
-    function: str | Callable[..., Any] = static(check=_as_activation)
+    function: Activate = static(check=as_activation)
 
     def forward(self, params: Any, x: Any, ctx: Context) -> Any:
-        return (ACTIVATIONS[self.function] if isinstance(self.function, str) else self.function)(x)
+        return activate(self.function, x)
+
+
+class PReLU(Layer):
+    """`x` where it is positive, else `negative_slope × x`, with a trained slope (He et al., 2015).
+
+    There is one slope, or one for each of `features`. It has the role `scale`, so weight decay
+    leaves it alone. It starts at Flax's 0.01, where PyTorch's is 0.25.
+
+    >>> spec = jx.PReLU(negative_slope_init=0.25)
+    >>> jx.apply(spec, jx.init(spec, jax.random.key(0)), jnp.array([-2.0, 2.0])).tolist()
+    [-0.5, 2.0]
+    """
+
+    features: int | None = static(default=None, check=checks.size)
+    negative_slope_init: Any = leaf(default=None, check=_as_slope_init, kw_only=True)
+
+    def parts(self) -> dict[str, Param]:
+        shape = () if self.features is None else (self.features,)
+        slope = Param(shape, self.negative_slope_init, role="scale", default_init=constant(0.01))
+        return {"negative_slope": slope}
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        x = checks.floats(x, "the input")
+        if self.features is not None:
+            x = with_width(x, self.features, "features")
+        return jnp.where(x >= 0, x, x * per_feature(params["negative_slope"].astype(x.dtype), x))

@@ -1,5 +1,6 @@
-"""Dropout as a layer."""
+"""Dropout and noise as layers. Each draws with `key_for(key, path)`, and only in training."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,11 +10,22 @@ from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.spec import Layer
-from jaxnet_init.dropout.alpha import alpha_dropout
-from jaxnet_init.dropout.selu import STANDARD, as_fixed_point
+from jaxnet_init.noise.alpha import alpha_dropout
+from jaxnet_init.noise.plain import dropout, gaussian_dropout, gaussian_noise
+from jaxnet_init.noise.selu import STANDARD, as_fixed_point
 
 
-class AlphaDropout(Layer):
+class _Noise(Layer):
+    broadcast_dims: tuple[int, ...] = static(default=(), check=checks.integers, kw_only=True)
+
+    def _run(
+        self, function: Callable[..., jax.Array], ctx: Context, *args: Any, **options: Any
+    ) -> jax.Array:
+        key = ctx.key() if ctx.train else None
+        return function(key, *args, train=ctx.train, broadcast_dims=self.broadcast_dims, **options)
+
+
+class AlphaDropout(_Noise):
     """`alpha_dropout` in training, with the key `key_for(key, path)`; otherwise nothing.
 
     >>> x = jnp.ones(3)
@@ -22,15 +34,34 @@ class AlphaDropout(Layer):
     """
 
     rate: Scalar = leaf(check=checks.probability)
-    broadcast_dims: tuple[int, ...] = static(default=(), check=checks.integers, kw_only=True)
     fixed_point: tuple[float, float] = static(default=STANDARD, check=as_fixed_point, kw_only=True)
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
-        return alpha_dropout(
-            ctx.key() if ctx.train else None,
-            x,
-            self.rate,
-            train=ctx.train,
-            broadcast_dims=self.broadcast_dims,
-            fixed_point=self.fixed_point,
-        )
+        return self._run(alpha_dropout, ctx, x, self.rate, fixed_point=self.fixed_point)
+
+
+class Dropout(_Noise):
+    """`dropout` in training; otherwise nothing."""
+
+    rate: Scalar = leaf(check=checks.probability)
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        return self._run(dropout, ctx, x, self.rate)
+
+
+class GaussianDropout(_Noise):
+    """`gaussian_dropout` in training; otherwise nothing."""
+
+    rate: Scalar = leaf(check=checks.probability)
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        return self._run(gaussian_dropout, ctx, x, self.rate)
+
+
+class GaussianNoise(_Noise):
+    """`gaussian_noise` in training; otherwise nothing."""
+
+    stddev: Scalar = leaf(check=checks.non_negative)
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        return self._run(gaussian_noise, ctx, x, self.stddev)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.spec import Wrapper
@@ -13,6 +11,7 @@ class Frozen(Wrapper):
     """Give a spec's parameters zero gradient, and always run it in inference mode.
 
     Gradients still flow through to its input. Its dropout is off and its statistics stay fixed.
+    `optimizer` leaves its parameters as they are, whatever the weight decay.
 
     >>> spec = jx.Frozen(jx.Dense(2, 1))
     >>> loss = lambda params: jx.apply(spec, params, jnp.ones(2)).sum()
@@ -24,4 +23,4 @@ class Frozen(Wrapper):
         return {path: param.replace(frozen=True) for path, param in table.items()}
 
     def forward(self, params: Any, x: Any, ctx: Context) -> Any:
-        return super().forward(jax.lax.stop_gradient(params), x, ctx.replace(train=False))
+        return super().forward(params, x, ctx.replace(train=False))

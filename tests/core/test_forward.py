@@ -64,9 +64,9 @@ def test_statistics_live_apart_and_move_only_in_training(key):
 
 
 def test_the_mask_reaches_every_layer(key):
-    net, mask = jx.Sequential(jx.Sequential(Centre(4, 0.0))), np.arange(6)[:, None] < 2
+    net, mask = jx.Sequential(jx.TimeDistributed(Centre(4, 0.0))), np.arange(6)[None] < 2
     _, state = jx.apply_with_state(
-        net, jx.init(net, key), jx.init_state(net), X, train=True, mask=mask
+        net, jx.init(net, key), jx.init_state(net), X[None], train=True, mask=mask
     )
     np.testing.assert_allclose(jax.tree.leaves(state)[0], X[:2].mean(0), atol=1e-6)
 

@@ -1,6 +1,5 @@
 import pickle
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,22 +8,25 @@ from flax import linen
 from scipy import special
 
 import jaxnet_init as jx
-from tests.support import normals
+from tests.support import assert_close, assert_like_flax, assert_like_torch, normals
 
 
 @pytest.mark.parametrize("use_bias", [True, False])
 @pytest.mark.parametrize("leading", [(), (0,), (5,), (2, 3)])
-def test_dense_is_flaxs(key, use_bias, leading):
-    spec = jx.Dense(4, 3, use_bias=use_bias, bias_init=jx.initializers.normal(1.0))
-    params, x = jx.init(spec, key), normals(*leading, 4)
-    results = [
-        jax.value_and_grad(lambda *args, run=run: jnp.sin(run(*args)).sum(), (0, 1))(params, x)
-        for run in (
-            lambda params, x: jx.apply(spec, params, x),
-            lambda params, x: linen.Dense(3, use_bias).apply({"params": params}, x),
-        )
-    ]
-    chex.assert_trees_all_close(*results, atol=1e-6)
+def test_dense_is_flaxs(use_bias, leading):
+    spec = jx.Dense(4, 3, use_bias=use_bias)
+    assert_like_flax(spec, linen.Dense(3, use_bias), normals(*leading, 4))
+
+
+def test_prelu_is_flaxs(key):
+    assert_like_flax(jx.PReLU(), linen.PReLU(), normals(5, 4))
+    assert_close(jx.init(jx.PReLU(), key), linen.PReLU().init(key, normals(4))["params"])
+
+
+def test_prelu_by_feature_is_pytorchs():
+    assert_like_torch(
+        jx.PReLU(4), lambda params, x: x.prelu(params["negative_slope"]), normals(5, 4)
+    )
 
 
 @pytest.mark.parametrize(

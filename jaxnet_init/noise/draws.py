@@ -1,12 +1,15 @@
-"""Replace elements at random, under the mask that `jax.random.bernoulli` would draw."""
+"""Masks and normals with JAX's numbers, shaped and sharded like the array they perturb."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.random.distributions import normal
 from jaxnet_init.random.whole import map_uniform
 
 
@@ -34,6 +37,18 @@ def _keep_or_fill_jvp(
     return jnp.where(mask, x, fill), jnp.where(mask, x_dot, fill_dot)
 
 
+def standard_normals(shared_axes: tuple[int, ...], key: jax.Array, x: jax.Array) -> jax.Array:
+    """`jax.random.normal` for `x`, in float32 or wider. One draw serves `shared_axes`."""
+    dtype = working_dtype(x.dtype)
+    one, zero = jnp.ones((), dtype), jnp.zeros((), dtype)
+    return _draw(lambda u: normal(u, one, zero), shared_axes, key, x, dtype, reused=True)
+
+
+def one_or_nan(is_valid: jax.Array, dtype: Any) -> jax.Array:
+    """A factor that spoils a bad call. A literal NaN would trip jax_debug_nans on good ones too."""
+    return jnp.sqrt(jnp.where(is_valid, 1, -1).astype(dtype))
+
+
 def _mask(
     shared_axes: tuple[int, ...],
     key: jax.Array,
@@ -42,10 +57,20 @@ def _mask(
     *,
     reused: bool,
 ) -> jax.Array:
+    return _draw(lambda u: u < keep_prob, shared_axes, key, x, np.dtype(np.float32), reused=reused)
+
+
+def _draw(
+    function: Callable[[jax.Array], jax.Array],
+    shared_axes: tuple[int, ...],
+    key: jax.Array,
+    x: jax.Array,
+    dtype: np.dtype,
+    *,
+    reused: bool,
+) -> jax.Array:
     shape = tuple(1 if axis in shared_axes else size for axis, size in enumerate(x.shape))
     sharding = jax.typeof(x).sharding
     spec = (None if axis in shared_axes else part for axis, part in enumerate(sharding.spec))
     sharding = sharding.update(spec=jax.P(*spec))
-    return map_uniform(
-        lambda u: u < keep_prob, key, shape, np.dtype(np.float32), sharding, reused=reused
-    )
+    return map_uniform(function, key, shape, dtype, sharding, reused=reused)

@@ -4,13 +4,9 @@ import functools
 from typing import Any
 
 from jaxnet_init.base.values import leaf
+from jaxnet_init.containers.children import as_layers, by_name
 from jaxnet_init.core.context import Context
-from jaxnet_init.core.paths import name_siblings
-from jaxnet_init.core.spec import Layer, Spec, as_module, innermost
-
-
-def _as_layers(value: Any, name: str) -> tuple[Spec, ...]:
-    return tuple(as_module(layer, f"layer {index}") for index, layer in enumerate(value))
+from jaxnet_init.core.spec import Layer, Spec
 
 
 class Sequential(Layer):
@@ -23,7 +19,7 @@ class Sequential(Layer):
     ['dense_0/kernel', 'dense_1/kernel']
     """
 
-    layers: tuple[Spec, ...] = leaf(check=_as_layers)
+    layers: tuple[Spec, ...] = leaf(check=as_layers)
 
     def __init__(self, *layers: Spec, name: str | None = None) -> None:
         vars(self).update(layers=layers, name=name)
@@ -33,16 +29,16 @@ class Sequential(Layer):
         self.parts()
 
     def parts(self) -> dict[str, Spec]:
-        return dict(zip(self._names, self.layers, strict=True))
+        return dict(self._children)
 
     def forward(self, params: Any, x: Any, ctx: Context) -> Any:
-        for name in self._names:
-            x = ctx.call(name, params, x)
+        for name in self._children:
+            x = ctx.replace(mask=ctx.output_mask).call(name, params, x)
         return x
 
     @functools.cached_property
-    def _names(self) -> list[str]:
-        return name_siblings((layer.name, type(innermost(layer))) for layer in self.layers)
+    def _children(self) -> dict[str, Spec]:
+        return by_name(self.layers)
 
     def _arguments(self, skip: str | None = None) -> list[str]:
         return [*map(repr, self.layers), *super()._arguments(skip="layers")]

@@ -11,7 +11,7 @@ from jax.test_util import check_grads
 from scipy import integrate
 
 import jaxnet_init as jx
-from jaxnet_init.dropout.selu import saturation
+from jaxnet_init.noise.selu import saturation
 from tests.support import cpu_mesh, cpu_only, normals
 
 ALPHA_PRIME = -1.7580993408473766

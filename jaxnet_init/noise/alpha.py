@@ -1,7 +1,6 @@
 """Alpha dropout: the dropout that keeps a self-normalising network's mean and variance."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,9 @@ import jax.numpy as jnp
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.runtime import device_scalar, vector_jit, working_dtype
-from jaxnet_init.dropout.mask import keep_or_fill
-from jaxnet_init.dropout.selu import STANDARD, as_fixed_point, saturation
+from jaxnet_init.noise.draws import keep_or_fill, one_or_nan
+from jaxnet_init.noise.perturb import perturb
+from jaxnet_init.noise.selu import STANDARD, as_fixed_point, saturation
 from jaxnet_init.random.keys import as_key
 
 
@@ -46,20 +46,10 @@ def alpha_dropout(
     >>> round(abs(float(y.mean())), 2), round(float(y.var()), 2)
     (0.0, 1.0)
     """
-    x = _as_floats(x)
     rate = checks.probability(rate, "rate")
-    broadcast_dims = checks.integers(broadcast_dims, "broadcast_dims")
-    shared_axes = checks.axes_of(x.shape, broadcast_dims, "broadcast_dims")
     if fixed_point is not STANDARD:
         fixed_point = as_fixed_point(fixed_point, "fixed_point")
-    if not checks.flag(train, "train"):
-        return x
-    key = as_key(key)
-    if isinstance(rate, float) and rate == 0:
-        return x
-    return _alpha_dropout(
-        key, x, device_scalar(rate, working_dtype(x.dtype)), shared_axes, fixed_point
-    )
+    return perturb(_alpha_dropout, key, x, rate, train, broadcast_dims, fixed_point)
 
 
 def alpha_dropout_affine(
@@ -78,7 +68,7 @@ def alpha_dropout_affine(
     >>> jx.alpha_dropout_affine(jax.random.key(0), jnp.ones(2), 0.0, 2.0, -1.0, 0.5).tolist()
     [-1.5, -1.5]
     """
-    x = _as_floats(x)
+    x = checks.floats(x, "x")
     numbers = (
         checks.probability(keep_prob, "keep_prob"),
         checks.real(a, "a"),
@@ -120,16 +110,8 @@ def _affine(
     b: jax.Array,
     shared_axes: tuple[int, ...],
 ) -> jax.Array:
-    # NaN for a bad probability. A literal NaN would trip jax_debug_nans on good ones too.
-    a = a * jnp.sqrt(jnp.where((keep_prob >= 0) & (keep_prob <= 1), 1, -1).astype(a.dtype))
+    a = a * one_or_nan((keep_prob >= 0) & (keep_prob <= 1), a.dtype)
     kept = keep_or_fill(
         shared_axes, key, keep_prob.astype(jnp.float32), x.astype(a.dtype), alpha_prime
     )
     return (a * kept + b).astype(x.dtype)
-
-
-def _as_floats(x: Any) -> jax.Array:
-    x = x if isinstance(x, jax.Array) else jnp.asarray(x)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"x has dtype {x.dtype}; pass floats, as in x.astype('float32')")
-    return x

@@ -1,0 +1,94 @@
+"""Sets that weights are projected onto after each update. `Constrained` attaches them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.values import HeldFunction, Value, leaf
+
+__all__ = ["Constraint", "max_norm", "min_max_norm", "non_negative", "unit_norm"]
+
+
+class Constraint(Value):
+    """Subclass this for a constraint that needs to know which weights belong to one unit."""
+
+    def project(self, weights: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        """Return the nearest allowed values. `axes` span one unit's incoming weights."""
+        raise NotImplementedError(f"{type(self).__name__} must define project(self, weights, axes)")
+
+
+class max_norm(Constraint):
+    """Keep the L2 norm of each unit's incoming weights at most `maximum`.
+
+    >>> jx.constraints.max_norm(2.5).project(jnp.array([[3.0, 1.0], [4.0, 1.0]]), (0,)).tolist()
+    [[1.5, 1.0], [2.0, 1.0]]
+    """
+
+    maximum: Scalar = leaf(check=checks.non_negative)
+
+    def project(self, weights: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return _clip_norms(weights, axes, 0.0, self.maximum)
+
+
+class min_max_norm(Constraint):
+    """Keep that norm between two bounds. A unit of zeros has no direction, and stays."""
+
+    minimum: Scalar = leaf(check=checks.non_negative)
+    maximum: Scalar = leaf(check=checks.non_negative)
+
+    def check(self) -> None:
+        bounds = (self.minimum, self.maximum)
+        if all(isinstance(bound, float) for bound in bounds) and self.minimum > self.maximum:
+            raise ValueError(f"minimum is {self.minimum}; keep it at most maximum, {self.maximum}")
+
+    def project(self, weights: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return _clip_norms(weights, axes, self.minimum, self.maximum)
+
+
+class unit_norm(Constraint):
+    """Keep that norm at 1."""
+
+    def project(self, weights: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return _clip_norms(weights, axes, 1.0, 1.0)
+
+
+class non_negative(Constraint):
+    """Set negative weights to zero."""
+
+    def project(self, weights: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return jnp.maximum(weights, 0)
+
+
+class _FromFunction(Constraint, HeldFunction):
+    def project(self, weights: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return self.function(weights)
+
+
+def _clip_norms(weights: jax.Array, axes: tuple[int, ...], low: Scalar, high: Scalar) -> jax.Array:
+    squares = jnp.square(weights).sum(axes, keepdims=True)
+    norms = jnp.sqrt(jnp.where(squares > 0, squares, 1))
+    low, high = jnp.asarray(low, norms.dtype), jnp.asarray(high, norms.dtype)
+    return weights * (jnp.clip(norms, low, high) / norms)
+
+
+def as_constraint(value: Any, name: str) -> Constraint:
+    """Check an argument that takes a constraint, or a function from an array to one like it."""
+    if isinstance(value, Constraint):
+        return value
+    if isinstance(value, type):
+        raise TypeError(f"{name} is {value.__name__} itself; call it: {value.__name__}(...)")
+    if not callable(value):
+        raise TypeError(
+            f"{name} is {checks.brief(value)}; "
+            "pass a function, or a constraint such as jx.constraints.max_norm(3.0)"
+        )
+    return _FromFunction(value)
+
+
+def as_constraints(value: Any, name: str) -> tuple[Constraint, ...]:
+    """One constraint or several."""
+    items = value if isinstance(value, tuple | list) else [value]
+    return tuple(as_constraint(item, f"an item of {name}") for item in items)

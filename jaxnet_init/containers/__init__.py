@@ -1,0 +1,1 @@
+"""Containers: specs that connect other layers."""

@@ -1,0 +1,44 @@
+"""A layer run over a sequence in both directions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet_init.base.values import leaf, static
+from jaxnet_init.containers.merge import Branch, as_merge, merge, run_branch
+from jaxnet_init.core import masks
+from jaxnet_init.core.context import Context
+from jaxnet_init.core.spec import Layer, Spec, as_module
+
+
+class Bidirectional(Layer):
+    """Run `layer` as `forward`, and an independent copy as `backward` on the reversed sequence.
+
+    The second output is reversed again and merged with the first: `"concat"`, `"add"`, `"mul"` or
+    `"mean"`. Around a `LastTimeStep`, it merges the final state of each direction.
+
+    >>> jx.bias_keys(jx.Bidirectional(jx.LSTM(4, 8)))
+    ['forward/bias', 'backward/bias']
+    """
+
+    layer: Spec = leaf(check=as_module)
+    merge: str = static(default="concat", check=as_merge)
+
+    def parts(self) -> dict[str, Spec]:
+        return {"forward": self.layer, "backward": self.layer}
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        x = masks.with_time(x, "the input")
+        forward = run_branch(ctx, "forward", params, x)
+        reverse = ctx.replace(mask=_reversed(ctx.mask))
+        output, mask = run_branch(reverse, "backward", params, jnp.flip(x, 1))
+        if output.ndim > 2 and not ctx.effects.ended_time:
+            output = jnp.flip(output, 1)
+        mask = ctx.mask if mask is reverse.mask else _reversed(mask)
+        branches = {"forward": forward, "backward": Branch(output, mask)}
+        return merge(self.merge, branches, ctx, "make the directions agree")
+
+
+def _reversed(mask: masks.Mask) -> masks.Mask:
+    return jnp.flip(mask, 1) if mask is not None and masks.has_steps(mask) else mask

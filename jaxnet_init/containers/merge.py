@@ -1,0 +1,62 @@
+"""Join the outputs of branches, and their masks."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet_init.base import checks
+from jaxnet_init.core import masks
+from jaxnet_init.core.context import Context
+
+_MERGES: dict[str, Callable[[Sequence[jax.Array]], jax.Array]] = {
+    "concat": functools.partial(jnp.concatenate, axis=-1),
+    "add": functools.partial(functools.reduce, operator.add),
+    "mul": functools.partial(functools.reduce, operator.mul),
+    "mean": lambda arrays: _MERGES["add"]([array / len(arrays) for array in arrays]),
+}
+as_merge = checks.one_of(_MERGES)
+
+
+class Branch(NamedTuple):
+    """A branch's output and its mask."""
+
+    output: jax.Array
+    mask: masks.Mask
+
+
+def run_branch(ctx: Context, name: str, params: object, x: object) -> Branch:
+    """Run the child called `name`."""
+    return Branch(ctx.call(name, params, x), ctx.output_mask)
+
+
+def merge(how: str, branches: Mapping[str, Branch], ctx: Context, repair: str) -> jax.Array:
+    """Merge outputs of equal shapes, and pass on as real what is real in all of them."""
+    shapes = {name: jnp.shape(branch.output) for name, branch in branches.items()}
+    if len({shape[:-1] if how == "concat" else shape for shape in shapes.values()}) > 1:
+        found = ", ".join(f"{name} gives {shape}" for name, shape in shapes.items())
+        raise ValueError(f"cannot {how} these shapes: {found}; {repair}")
+    first, *rest = branches.values()
+    outputs, mask = [first.output], first.mask
+    for output, other in rest:
+        if mask is not None and other is not None and other is not mask:
+            output, mask = _reconcile(output, other, mask)
+        outputs.append(output)
+        mask = other if mask is None else mask
+    ctx.pass_mask(mask)
+    return _MERGES[how](outputs)
+
+
+def _reconcile(output: jax.Array, own: jax.Array, other: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Line an output up with another branch's, and return it with the mask of both."""
+    if own.ndim == other.ndim == 2:
+        # A stride or a shrinking window moves real steps to the front. Where both branches have
+        # as many, they are the same steps, so they are paired in order.
+        paired = own.sum(axis=1) == other.sum(axis=1)
+        moved = masks.unpack(masks.pack(output, own), other)
+        output = jnp.where(masks.spread(paired, output), moved, output)
+        own = jnp.where(paired[:, None], other, own)
+    return output, masks.both(own, other)

@@ -1,0 +1,90 @@
+"""One layer many times over, as a scan."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.values import leaf, static
+from jaxnet_init.core import masks
+from jaxnet_init.core.context import Context, Effects
+from jaxnet_init.core.outline import walk
+from jaxnet_init.core.param import Param
+from jaxnet_init.core.paths import as_name
+from jaxnet_init.core.spec import Spec, Wrapper, as_module
+
+
+class Repeat(Wrapper):
+    """Run `n` independent copies of a layer in turn, in a time to compile that `n` does not change.
+
+    Parameters and statistics are stacked on axis 0, under the paths of `layer`. Each slice has the
+    fans of one layer, and dropout keys of its own. The layer must keep its input's shape.
+
+    Attributes:
+        remat: whether the backward pass recomputes each slice, so that only their inputs are kept.
+
+    >>> kernel = jx.describe(jx.Repeat(jx.Dense(64, 64), 16))["kernel"]
+    >>> kernel.shape, kernel.fan_in
+    ((16, 64, 64), 64.0)
+    """
+
+    _is_container = True
+
+    layer: Spec = leaf(check=as_module)
+    n: int = static(check=checks.size)
+    remat: bool = static(default=False, check=checks.flag, kw_only=True)
+    name: str | None = static(default=None, check=as_name, kw_only=True)
+
+    def edit(self, table: dict[str, Param]) -> dict[str, Param]:
+        return {
+            path: param.replace(shape=(self.n, *param.shape), stacked=param.stacked + 1)
+            for path, param in table.items()
+        }
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
+        key = ctx.key() if ctx.has_key else None
+        output, mask, statistics = _scan(self, params, x, ctx.mask, key, ctx.path, ctx.train)
+        ctx.absorb(Effects(mask["new"] if mask else ctx.mask, statistics))
+        return output
+
+
+# Jitted on the spec, or each eager call would compile its scan again.
+@functools.partial(jax.jit, static_argnames=("path", "train"))
+def _scan(
+    spec: Repeat, params: Any, x: Any, mask: masks.Mask, key: Any, path: str, train: bool
+) -> tuple[Any, dict[str, jax.Array], dict[str, jax.Array]]:
+    """The output, the mask if the layer changes it, and the stacked statistics."""
+    node = walk(spec.layer, path)
+
+    @jax.jit
+    def step(carry: Any, each: Any) -> tuple[Any, dict[str, jax.Array]]:
+        (x, changed), (params, key) = carry, each
+        ctx = Context(node, train, changed.get("new", mask)).with_key(key)
+        output = ctx.run(node, params, x)
+        is_new = changed or ctx.output_mask is not mask
+        return (output, {"new": ctx.output_mask} if is_new else {}), ctx.effects.statistics
+
+    slices = (params, None if key is None else jax.random.split(key, spec.n))
+    one = jax.eval_shape(lambda slices: jax.tree.map(lambda array: array[0], slices), slices)
+    (output, changed), _ = step.eval_shape((x, {}), one)
+    start = _like(output, x), {name: _first_mask(mask, new) for name, new in changed.items()}
+    body = jax.checkpoint(step, prevent_cse=False) if spec.remat else step
+    (output, changed), statistics = jax.lax.scan(body, start, slices, length=spec.n)
+    return output, changed, statistics
+
+
+def _like(output: Any, x: Any) -> Any:
+    """`x` in the dtype that the layer gives, since a scan cannot change it on the way."""
+    given, taken = (jax.tree.map(jnp.shape, tree) for tree in (output, x))
+    if given != taken:
+        raise ValueError(
+            f"Repeat feeds the layer its own output, but it turns shape {taken} into {given}; "
+            "repeat only a part that keeps the shape"
+        )
+    return jax.tree.map(lambda array, wanted: array.astype(wanted.dtype), x, output)
+
+
+def _first_mask(mask: masks.Mask, like: Any) -> jax.Array:
+    return masks.both(jnp.ones(like.shape, bool), mask)

@@ -1,0 +1,105 @@
+"""Masks: bools over the leading axes of an array, true where its values are real.
+
+A call starts with one over (batch, time). Where time is folded into the batch or reduced away, what
+is left is a mask over the batch alone.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet_init.base import checks
+
+Mask = jax.Array | None
+
+
+def as_mask(value: Any, x: Any) -> jax.Array:
+    """Check the mask that comes with the input `x`."""
+    mask = jnp.asarray(value)
+    shapes = [jnp.shape(array) for array in jax.tree.leaves(x)]
+    if mask.ndim != 2 or mask.shape not in [shape[:2] for shape in shapes]:
+        raise ValueError(
+            f"mask has shape {mask.shape} and the input {', '.join(map(str, shapes))}; "
+            "pass a mask of (batch, time), the input's first two axes"
+        )
+    is_known = not isinstance(value, jax.core.Tracer)
+    if mask.dtype != bool and is_known and not np.isin(np.asarray(value), (0, 1)).all():
+        raise ValueError(
+            f"mask is {checks.brief(value)} with values other than 0 and 1; "
+            "pass bools, true on real steps"
+        )
+    return mask.astype(bool)
+
+
+def check_fit(mask: Mask, x: jax.Array) -> None:
+    """Refuse a mask that does not cover leading axes of `x`, with features left over."""
+    if mask is not None and x.shape[:-1][: mask.ndim] != mask.shape:
+        raise ValueError(
+            f"the mask has shape {mask.shape}, which does not fit the input's {x.shape}; "
+            "give the input a features axis, and have a layer of your own that changes the time "
+            "axis call ctx.pass_mask or ctx.end_time"
+        )
+
+
+def with_time(x: Any, name: str) -> jax.Array:
+    """`x` as an array, if it is (batch, time, ...) with features, or (batch, time) of token ids."""
+    x = jnp.asarray(x)
+    if x.ndim < (2 if jnp.issubdtype(x.dtype, jnp.integer) else 3):
+        raise ValueError(
+            f"{name} is {checks.brief(x)}, which has no time axis; "
+            "it must be (batch, time, features), or (batch, time) of token ids"
+        )
+    return x
+
+
+def has_steps(mask: Mask) -> bool:
+    """Whether the mask tells one step of an example from another."""
+    return mask is not None and mask.ndim > 1
+
+
+def spread(mask: jax.Array, x: Any) -> jax.Array:
+    """The mask with axes added, so that it broadcasts against `x`."""
+    return jnp.expand_dims(mask, range(mask.ndim, x.ndim))
+
+
+def both(mask: jax.Array, other: Mask) -> jax.Array:
+    """What is real in both masks, which may cover different numbers of axes."""
+    if other is None:
+        return mask
+    coarse, fine = sorted((mask, other), key=jnp.ndim)
+    return spread(coarse, fine) & fine
+
+
+def blank(x: jax.Array, mask: Mask, fill: float = 0) -> jax.Array:
+    """`x` with `fill` wherever it is masked. What was there reaches no gradient either."""
+    return x if mask is None else jnp.where(spread(mask, x), x, jnp.asarray(fill, x.dtype))
+
+
+def mean(x: jax.Array, axes: tuple[int, ...], mask: Mask) -> jax.Array:
+    """The mean of the real values, or 0 if there are none. The axes are kept."""
+    if mask is None:
+        return x.mean(axes, keepdims=True)
+    count = jnp.broadcast_to(spread(mask, x), x.shape).sum(axes, x.dtype, keepdims=True)
+    return blank(x, mask).sum(axes, keepdims=True) / jnp.maximum(count, 1)
+
+
+def take_steps(x: jax.Array, steps: jax.Array) -> jax.Array:
+    """For each example, the steps of `x` that its row of `steps` lists."""
+    return jnp.take_along_axis(x, spread(steps, x), axis=1, mode="clip")
+
+
+def places(mask: jax.Array) -> jax.Array:
+    """Each real step's index among the real steps of its example."""
+    return jnp.maximum(jnp.cumsum(mask, axis=1) - 1, 0)
+
+
+def pack(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """Move each example's real steps to the front, in order."""
+    return take_steps(x, jnp.argsort(~mask, axis=1, stable=True))
+
+
+def unpack(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """Undo `pack`, and zero the masked steps."""
+    return blank(take_steps(x, places(mask)), mask)

@@ -1,1 +1,0 @@
-"""Dropout as jitted functions, all on one fast mask."""

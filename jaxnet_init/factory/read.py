@@ -1,0 +1,113 @@
+"""From plain data to a spec. Only registered names are looked up; nothing is imported or run."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import listing, located, suggest
+from jaxnet_init.base.values import Value
+from jaxnet_init.core.paths import DEEPEST_NESTING
+from jaxnet_init.core.spec import Spec, as_spec
+from jaxnet_init.factory import registry
+
+# A level of a spec takes two of a config, and its initializers a few more.
+_DEEPEST = 2 * DEEPEST_NESTING + 10
+
+
+def from_config(config: Mapping[str, Any]) -> Spec:
+    """Build what `to_config` wrote, or a config written by hand.
+
+    `user_type`, if present, beats `type`. Fields with defaults and `format_version` may be left
+    out. An unknown type or field, or a missing one, is an error with its place.
+
+    >>> jx.from_config({"type": "Dense", "in_features": 4, "out_features": 2})
+    Dense(4, 2)
+    """
+    if not isinstance(config, Mapping):
+        raise TypeError(
+            f'config is {checks.brief(config)}; pass a dict with a "type", as json.load returns'
+        )
+    built = _read(config, "config", 0, registry.entries())
+    return built if isinstance(built, Value) else as_spec(built, "config")
+
+
+def _read(data: Any, place: str, depth: int, entries: Mapping[str, Any]) -> Any:
+    def read(data: Any, step: str) -> Any:
+        return _read(data, place + step, depth + 1, entries)
+
+    if depth > _DEEPEST:
+        raise ValueError(f"the config nests more than {DEEPEST_NESTING} specs deep; flatten it")
+    if data is None or isinstance(data, bool | int | float | str):
+        return data
+    if isinstance(data, list | tuple):
+        return tuple([read(item, f"[{index}]") for index, item in enumerate(data)])
+    with located(place):
+        kind, fields = _split(data, entries)
+    if kind in registry.PLAIN_TYPES:
+        with located(place):
+            _check_fields(kind, fields, *[["value" if kind == "float" else "items"]] * 2)
+            if kind == "float":
+                return float(checks.one_of(("inf", "-inf", "nan"))(fields["value"], "value"))
+            items = {key: read(item, f".items[{key!r}]") for key, item in _items(kind, fields)}
+        return items if kind == "dict" else (list if kind == "list" else tuple)(items.values())
+    entry = entries[kind]
+    is_class = isinstance(entry, type)
+    declared = entry._fields if is_class else ()
+    with located(f"{place} ({fields['name']!r})" if isinstance(fields.get("name"), str) else place):
+        required = [field.name for field in declared if _is_required(field)]
+        _check_fields(kind, fields, [field.name for field in declared], required)
+    values = {name: read(item, f".{name}") for name, item in fields.items()}
+    with located(place, always=True):
+        return entry._from_fields(values) if is_class else entry
+
+
+def _split(data: Any, entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A node's type and its fields."""
+    if not isinstance(data, Mapping):
+        raise TypeError(f"{checks.brief(data)} is not JSON data; write it with jx.to_config")
+    version = data.get("format_version", registry.FORMAT_VERSION)
+    if type(version) is not int or not 1 <= version <= registry.FORMAT_VERSION:
+        raise ValueError(
+            f"format_version is {checks.brief(version)}, but this release reads "
+            f"{registry.FORMAT_VERSION}; upgrade jaxnet_init if a later one wrote the config"
+        )
+    key = "type" if data.get("user_type") is None else "user_type"
+    if key not in data:
+        raise ValueError(f'there is no "type" among {listing(list(data))}; add one, like "Dense"')
+    kind = checks.text(data[key], key)
+    if kind not in entries and kind not in registry.PLAIN_TYPES:
+        raise ValueError(
+            f"{key} is {checks.brief(kind)}, which is neither built in nor added by jx.register; "
+            + suggest(kind, entries)
+        )
+    return kind, {name: item for name, item in data.items() if name not in registry.RESERVED_KEYS}
+
+
+def _check_fields(
+    kind: str, fields: Collection[str], known: Collection[str], required: Collection[str]
+) -> None:
+    if unknown := [name for name in fields if name not in known]:
+        name = unknown[0]
+        raise ValueError(f"{kind} has no field {checks.brief(name)}; {suggest(name, known)}")
+    if missing := [name for name in required if name not in fields]:
+        raise ValueError(f"{kind} lacks {listing(missing)}; add what is missing")
+
+
+def _items(kind: str, fields: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """A plain collection's items, with their keys or indices."""
+    items = fields["items"]
+    if isinstance(items, Mapping) and kind == "dict":
+        return list(items.items())
+    if not isinstance(items, list | tuple):
+        raise TypeError(f"items is {checks.brief(items)}; pass a {kind}")
+    if kind != "dict":
+        return list(enumerate(items))
+    keys = [pair[0] for pair in items if isinstance(pair, list | tuple) and len(pair) == 2]
+    if len({key for key in keys if isinstance(key, int | str)}) != len(items):
+        raise TypeError(f"items is {checks.brief(items)}; pass [key, value] pairs, each key once")
+    return list(items)
+
+
+def _is_required(field: "dataclasses.Field[Any]") -> bool:
+    return field.default is field.default_factory is dataclasses.MISSING

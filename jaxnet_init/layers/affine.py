@@ -1,0 +1,44 @@
+"""What the layers made of kernels and biases share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.values import leaf, static
+from jaxnet_init.core.param import Param
+from jaxnet_init.core.spec import Layer
+from jaxnet_init.initializers.protocol import as_initializer
+from jaxnet_init.layers.features import per_feature
+
+
+class Affine(Layer):
+    """A layer with kernels, which default to `lecun_normal()`, and biases, which default to 0."""
+
+    use_bias: bool = static(default=True, check=checks.flag, kw_only=True)
+    kernel_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+    bias_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+
+    def _kernel_and_bias(self, shape: tuple[int, ...], **structure: Any) -> dict[str, Param]:
+        kernel = Param(shape, self.kernel_init, **structure)
+        return {"kernel": kernel} | ({"bias": self._bias_of(kernel)} if self.use_bias else {})
+
+    def _bias_of(self, kernel: Param) -> Param:
+        """A bias for the kernel's outputs, which sees the kernel's fans."""
+        fan_in, fan_out = kernel.fans()
+        shape = tuple(kernel.shape[axis] for axis in kernel.out_axes)
+        return Param(
+            shape, self.bias_init, role="bias", fan_in=fan_in, fan_out=fan_out, blocks=kernel.blocks
+        )
+
+
+def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """Add a bias, if there is one, along the last axes."""
+    return y if bias is None else y + per_feature(bias, y)
+
+
+@jax.jit
+def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """`x @ kernel + bias`."""
+    return add_bias(jnp.dot(x, kernel), bias)

@@ -1,0 +1,70 @@
+"""Tables of vectors, looked up by token or by position."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.runtime import sharded_like_batch
+from jaxnet_init.base.values import leaf, static
+from jaxnet_init.core import masks
+from jaxnet_init.core.context import Context
+from jaxnet_init.core.param import Param
+from jaxnet_init.core.spec import Layer
+from jaxnet_init.initializers.protocol import as_initializer
+from jaxnet_init.layers.features import as_sequence, per_feature
+
+
+class _Table(Layer):
+    num: int = static(check=checks.size)
+    features: int = static(check=checks.size)
+    embedding_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+
+    def parts(self) -> dict[str, Param]:
+        shape = (self.num, self.features)
+        return {"embedding": Param(shape, self.embedding_init, role="embedding")}
+
+
+class Embedding(_Table):
+    """Look integer ids up in a table of (num, features). An id outside [0, num) gives NaN.
+
+    The table defaults to a normal with standard deviation 1 / √features. Both fans are `features`.
+
+    >>> spec = jx.Embedding(10, 4)
+    >>> rows = jx.apply(spec, jx.init(spec, jax.random.key(0)), jnp.array([9, 10, -1]))
+    >>> jnp.isnan(rows).all(axis=1).tolist()
+    [False, True, True]
+    """
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        ids = jnp.asarray(x)
+        if not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise TypeError(f"the input has dtype {ids.dtype}; pass integer token ids")
+        return _look_up(params["embedding"], ids)
+
+
+class PositionEmbedding(_Table):
+    """Add a trained vector to each step of (batch, time, features), by its place in the sequence.
+
+    There are `num` places. Masked steps take none, so padding on the left shifts nothing.
+    """
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        x, table = as_sequence(x, self.features, "features", ctx.mask), params["embedding"]
+        if (steps := x.shape[1]) > self.num:
+            raise ValueError(
+                f"the input has {steps} steps, but num is {self.num}; shorten it, or raise num"
+            )
+        vectors = per_feature(table[:steps], x)
+        if ctx.mask is not None and masks.has_steps(ctx.mask):
+            vectors = masks.blank(_look_up(table, masks.places(ctx.mask)), ctx.mask)
+        return x + vectors
+
+
+@jax.jit
+def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    def rows(ids: jax.Array, table: jax.Array) -> jax.Array:
+        return table.at[ids].get(mode="fill", wrap_negative_indices=False)
+
+    return sharded_like_batch(rows, ids, table)

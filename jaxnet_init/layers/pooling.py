@@ -1,0 +1,90 @@
+"""Layers that shrink or remove the axes between the batch and the features."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.values import static
+from jaxnet_init.core import masks
+from jaxnet_init.core.context import Context
+from jaxnet_init.core.spec import Layer
+from jaxnet_init.layers import windows
+from jaxnet_init.layers.windows import Axis, Padding, Pads, Sizes
+
+
+class _Pool(Layer):
+    window: Sizes = static(check=windows.as_sizes)
+    strides: int | Sizes | None = static(default=None, check=windows.as_steps, kw_only=True)
+    padding: Padding = static(default="VALID", check=windows.as_padding, kw_only=True)
+
+    def check(self) -> None:
+        if any(max(axis.pads(1)) >= axis.span for axis in self._axes()):
+            raise ValueError(
+                f"padding is {self.padding}, so a window of {self.window} could hold nothing else; "
+                "pad by less than the window"
+            )
+
+    def _axes(self) -> tuple[Axis, ...]:
+        return windows.window_axes(self.window, self.strides or self.window, self.padding)
+
+    def _reduce(self, x: jax.Array, ctx: Context, combine: Any, neutral: float) -> jax.Array:
+        axes = self._axes()
+        window, strides = (1, *self.window, 1), (1, *(axis.stride for axis in axes), 1)
+
+        def reduce(x: jax.Array, pads: Pads) -> jax.Array:
+            return lax.reduce_window(x, neutral, combine, window, strides, ((0, 0), *pads, (0, 0)))
+
+        return windows.slide(reduce, axes, x, ctx, neutral)
+
+
+class MaxPool(_Pool):
+    """The largest value in each window. `strides` defaults to the window; `padding` is `Conv`'s.
+
+    >>> jx.apply(jx.MaxPool((2,)), {}, jnp.arange(4.0).reshape(1, 4, 1)).ravel().tolist()
+    [1.0, 3.0]
+    """
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        return self._reduce(checks.floats(x, "the input"), ctx, lax.max, -math.inf)
+
+
+class AvgPool(_Pool):
+    """The mean of each window, with the arguments of `MaxPool`. Its padding counts as zeros."""
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        x = checks.floats(x, "the input")
+        sums = self._reduce(x.astype(working_dtype(x.dtype)), ctx, lax.add, 0.0)
+        return (sums / math.prod(self.window)).astype(x.dtype)
+
+
+class GlobalAvgPool(Layer):
+    """The mean over all axes between the batch and the features, and over real steps only."""
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        x = checks.floats(x, "the input")
+        if x.ndim < 3:
+            raise ValueError(
+                f"the input has shape {x.shape}, with no axis to pool over; "
+                "pass (batch, ..., features)"
+            )
+        masks.check_fit(ctx.mask, x)
+        ctx.end_time()
+        axes = tuple(range(1, x.ndim - 1))
+        means = masks.mean(x.astype(working_dtype(x.dtype)), axes, ctx.mask)
+        return means.squeeze(axes).astype(x.dtype)
+
+
+class Flatten(Layer):
+    """Join all axes after the batch into one, features fastest. Masked steps give zeros."""
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        x = jnp.asarray(x)
+        if x.ndim < 2:
+            raise ValueError(f"the input has shape {x.shape}; pass (batch, ...)")
+        ctx.end_time()
+        return masks.blank(x, ctx.mask).reshape(x.shape[0], math.prod(x.shape[1:]))

@@ -1,0 +1,171 @@
+"""Recurrent layers, on (batch, time, features). They start from zeros and give every step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.nn import sigmoid
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.values import leaf, static
+from jaxnet_init.core import masks
+from jaxnet_init.core.context import Context
+from jaxnet_init.core.param import Param
+from jaxnet_init.initializers import orthogonal, per_gate
+from jaxnet_init.initializers.protocol import as_initializer
+from jaxnet_init.layers.activation import Activate, activate, as_activation
+from jaxnet_init.layers.affine import Affine, add_bias, affine
+from jaxnet_init.layers.features import as_sequence, promoted
+
+# The output comes first.
+State = tuple[jax.Array, ...]
+
+
+class _Recurrent(Affine):
+    _gates: ClassVar[int]
+    _states: ClassVar[int] = 1
+
+    in_features: int = static(check=checks.size)
+    hidden: int = static(check=checks.size)
+    activation: Activate = static(default="tanh", check=as_activation, kw_only=True)
+    recurrent_kernel_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+
+    def parts(self) -> dict[str, Param]:
+        width = self._gates * self.hidden
+        parts = self._kernel_and_bias((self.in_features, width), blocks=self._gates)
+        recurrent = Param(
+            (self.hidden, width),
+            self.recurrent_kernel_init,
+            blocks=self._gates,
+            default_init=orthogonal(),
+        )
+        return {"kernel": parts.pop("kernel"), "recurrent_kernel": recurrent, **parts}
+
+    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+        x = as_sequence(x, self.in_features, "in_features", ctx.mask)
+        return _unroll(params, x, ctx.mask, self._step, self._states, self.activation)
+
+    @staticmethod
+    def _step(
+        params: Any, act: Callable[..., Any], state: State, inputs: jax.Array, recurrent: jax.Array
+    ) -> State:
+        """The next state, given `x @ kernel + bias` and `h @ recurrent_kernel`."""
+        raise NotImplementedError
+
+
+class RNN(_Recurrent):
+    """`h = activation(x @ kernel + h @ recurrent_kernel + bias)`.
+
+    `recurrent_kernel` defaults to `orthogonal()`. A masked step keeps the state and gives zeros.
+
+    >>> jx.param_keys(jx.RNN(4, 8, activation="relu"))
+    ['kernel', 'recurrent_kernel', 'bias']
+    """
+
+    _gates = 1
+
+    @staticmethod
+    def _step(
+        params: Any, act: Callable[..., Any], state: State, inputs: jax.Array, recurrent: jax.Array
+    ) -> State:
+        return (act(inputs + recurrent),)
+
+
+class LSTM(_Recurrent):
+    """A long short-term memory, with the leaves of `RNN` and the gates i, f, g, o side by side.
+
+    `c = σ(f) c + σ(i) activation(g)`, and `h = σ(o) activation(c)`. Each gate is initialised as a
+    layer of its own. `forget_bias` is where the bias of f starts; it is stored in `bias`, so it has
+    no effect once `bias_init` is given.
+
+    >>> jx.init(jx.LSTM(4, 1), jax.random.key(0))["bias"].tolist()
+    [0.0, 1.0, 0.0, 0.0]
+    """
+
+    _gates, _states = 4, 2
+
+    forget_bias: Scalar = leaf(default=1.0, check=checks.finite, kw_only=True)
+
+    def check(self) -> None:
+        is_set = isinstance(self.forget_bias, float) and self.forget_bias not in (0, 1)
+        if is_set and (self.bias_init is not None or not self.use_bias):
+            raise ValueError(
+                f"forget_bias is {self.forget_bias}, but only the default bias holds it; "
+                "leave out either it, or bias_init and use_bias"
+            )
+
+    def _bias_of(self, kernel: Param) -> Param:
+        return super()._bias_of(kernel).replace(default_init=per_gate((0, self.forget_bias, 0, 0)))
+
+    @staticmethod
+    def _step(
+        params: Any, act: Callable[..., Any], state: State, inputs: jax.Array, recurrent: jax.Array
+    ) -> State:
+        i, f, g, o = jnp.split(inputs + recurrent, 4, axis=-1)
+        cell = sigmoid(f) * state[1] + sigmoid(i) * act(g)
+        return sigmoid(o) * act(cell), cell
+
+
+class GRU(_Recurrent):
+    """A gated recurrent unit in PyTorch's form, with the gates r, z, n side by side.
+
+    `n = activation(x Wn + bn + r (h Un + recurrent_bias))`, and `h = (1 - z) n + z h`.
+
+    >>> jx.param_keys(jx.GRU(4, 8))
+    ['kernel', 'recurrent_kernel', 'bias', 'recurrent_bias']
+    """
+
+    _gates = 3
+
+    recurrent_bias_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+
+    def parts(self) -> dict[str, Param]:
+        parts, size = super().parts(), self.hidden
+        if self.use_bias:
+            parts["recurrent_bias"] = Param(
+                (size,), self.recurrent_bias_init, role="bias", fan_in=size, fan_out=size
+            )
+        return parts
+
+    @staticmethod
+    def _step(
+        params: Any, act: Callable[..., Any], state: State, inputs: jax.Array, recurrent: jax.Array
+    ) -> State:
+        (xr, xz, xn), (hr, hz, hn) = (jnp.split(part, 3, axis=-1) for part in (inputs, recurrent))
+        reset, update = sigmoid(xr + hr), sigmoid(xz + hz)
+        new = act(xn + reset * add_bias(hn, params.get("recurrent_bias")))
+        return ((1 - update) * new + update * state[0],)
+
+
+@functools.partial(jax.jit, static_argnames=("step", "states", "activation"))
+def _unroll(
+    params: Any,
+    x: jax.Array,
+    mask: masks.Mask,
+    step: Callable[..., State],
+    states: int,
+    activation: Activate,
+) -> jax.Array:
+    params, x = promoted(params, masks.blank(x, mask))
+    # Products take the narrow dtype. The state does not, or small changes to it would round away.
+    wide, kernel = working_dtype(x.dtype), params["recurrent_kernel"]
+    wide_params = jax.tree.map(lambda array: array.astype(wide), params)
+    act = functools.partial(activate, activation)
+
+    def advance(state: State, each: tuple[jax.Array, masks.Mask]) -> tuple[State, jax.Array]:
+        inputs, real = each
+        recurrent = jnp.dot(state[0].astype(x.dtype), kernel, preferred_element_type=wide)
+        new = step(wide_params, act, state, inputs.astype(wide), recurrent)
+        if real is not None:
+            new = tuple(jnp.where(real[:, None], *pair) for pair in zip(new, state, strict=True))
+        return new, new[0].astype(x.dtype)
+
+    # One product for all steps is far quicker than one in each.
+    inputs = affine(x.swapaxes(0, 1), params["kernel"], params.get("bias"))
+    start = (jnp.zeros_like(inputs.sum(0)[:, : len(kernel)], wide),) * states  # sharded alike
+    steps = mask.T if mask is not None and masks.has_steps(mask) else None
+    return masks.blank(jax.lax.scan(advance, start, (inputs, steps))[1].swapaxes(0, 1), mask)

@@ -1,0 +1,1 @@
+"""Dropout and noise as jitted functions, all on the fast random path."""

@@ -1,0 +1,35 @@
+"""The conventions that every dropout function shares."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.runtime import device_scalar, working_dtype
+from jaxnet_init.random.keys import as_key
+
+
+def perturb(
+    program: Callable[..., jax.Array],
+    key: Any,
+    x: Any,
+    amount: Scalar,
+    train: Any,
+    broadcast_dims: Any,
+    *settings: Any,
+) -> jax.Array:
+    """Check the arguments, then run `program(key, x, amount, shared axes, *settings)` if need be.
+
+    `amount` reaches it as an array, in the dtype to compute in.
+    """
+    x = checks.floats(x, "x")
+    broadcast_dims = checks.integers(broadcast_dims, "broadcast_dims")
+    shared_axes = checks.axes_of(x.shape, broadcast_dims, "broadcast_dims")
+    if not checks.flag(train, "train"):
+        return x
+    key = as_key(key)
+    if isinstance(amount, float) and amount == 0:
+        return x
+    return program(key, x, device_scalar(amount, working_dtype(x.dtype)), shared_axes, *settings)

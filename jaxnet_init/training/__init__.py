@@ -1,0 +1,1 @@
+"""What a spec says about its own training, carried out with Optax."""

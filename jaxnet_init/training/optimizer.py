@@ -1,0 +1,119 @@
+"""Optax transformations that follow what a spec declares."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import located
+from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.constraints import Constraint
+from jaxnet_init.core.outline import Outline
+from jaxnet_init.core.param import WEIGHT_ROLES, Param
+from jaxnet_init.core.spec import Spec
+from jaxnet_init.core.trees import map_by_path, read
+
+if TYPE_CHECKING:
+    import optax
+
+
+def decay_mask(spec: Spec) -> Any:
+    """A tree of bools like the parameters, for the `mask=` of `optax.adamw` and its kin.
+
+    It is true only for weights and embeddings that are not frozen and whose `decay` is on.
+
+    >>> jx.decay_mask(jx.Repeat(jx.Dense(4, 4), 3))
+    {'kernel': True, 'bias': False}
+    """
+    outline = Outline(spec)
+    params = outline.params.items()
+    return outline.nest(
+        {path: p.role in WEIGHT_ROLES and p.decay and not p.frozen for path, p in params}
+    )
+
+
+def optimizer(
+    spec: Spec, tx: "optax.GradientTransformation"
+) -> "optax.GradientTransformationExtraArgs":
+    """Wrap an Optax transformation so that it obeys `Frozen`, `Scaled` and `Constrained`.
+
+    `tx` never sees frozen parameters: they hold no moments, count toward no norm and stay the same
+    to the bit. Its updates are then multiplied by each `lr`, and changed so that they land inside
+    the constraints. The state is that of `tx`. Put clipping and the like inside `tx`.
+
+    >>> import optax
+    >>> spec = {"old": jx.Frozen(jx.Param((), jx.initializers.ones))}
+    >>> params, tx = jx.init(spec, jax.random.key(0)), jx.optimizer(spec, optax.adamw(0.1))
+    >>> updates, _ = tx.update({"old": jnp.ones(())}, tx.init(params), params)
+    >>> float(optax.apply_updates(params, updates)["old"])
+    1.0
+    """
+    import optax
+
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(f"tx is {checks.brief(tx)}; pass a transformation such as optax.adam(1e-3)")
+    table = Outline(spec).params
+
+    def trained(tree: Any) -> Any:
+        with located("optimizer"):
+            read(tree, table, "the tree")
+        return map_by_path(lambda path, _: not table[path].frozen, tree)
+
+    masked = optax.masked(tx, trained, mask_compatible_extra_args=True)
+
+    def init(params: Any) -> Any:
+        return masked.init(params).inner_state
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if value_fn := extra.get("value_fn"):
+            # A line search evaluates the loss on the part of the parameters that it sees.
+            def on_trained(part: Any, **options: Any) -> Any:
+                whole = map_by_path(lambda at, a, b: a if table[at].frozen else b, params, part)
+                return value_fn(whole, **options)
+
+            extra["value_fn"] = functools.wraps(value_fn)(on_trained)
+        updates, state = masked.update(updates, optax.MaskedState(state), params, **extra)
+
+        def adjust(path: str, update: jax.Array, value: jax.Array | None = None) -> jax.Array:
+            with located(path or "Param"):
+                return _adjusted(table[path], update, value)
+
+        return map_by_path(adjust, updates, *[] if params is None else [params]), state.inner_state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _adjusted(param: Param, update: jax.Array, value: jax.Array | None) -> jax.Array:
+    if param.frozen:
+        # Adding +0 would turn a weight of -0 into +0.
+        return -jnp.zeros_like(update if value is None else value)
+    if param.lr is None and not param.constraints:
+        return update
+    wide = working_dtype(update.dtype)
+    step = update.astype(wide) * jnp.asarray(1 if param.lr is None else param.lr, wide)
+    if param.constraints:
+        if value is None:
+            raise ValueError("a constraint needs the parameters; call update(grads, state, params)")
+        target = value.astype(wide) + step
+        for constraint in param.constraints:
+            target = _project(constraint, param, target)
+        step = target - value.astype(wide)
+    return step.astype(update.dtype)
+
+
+def _project(constraint: Constraint, param: Param, weights: jax.Array) -> jax.Array:
+    shape = param.slice_shape
+    if weights.ndim > len(shape):
+        return jax.vmap(lambda weights: _project(constraint, param, weights))(weights)
+    if param.role == "weight" and len(shape) > 1:
+        units = checks.axes_of(shape, param.out_axes, "out_axes")
+    else:  # an embedding has a unit for each token, and a bias or a scale is one unit
+        units = (0,) if param.role == "embedding" else ()
+    result = constraint.project(weights, tuple(a for a in range(len(shape)) if a not in units))
+    if getattr(result, "shape", None) != shape:
+        raise ValueError(
+            f"{constraint!r} returned {checks.brief(result)}; make it return shape {shape}"
+        )
+    return result

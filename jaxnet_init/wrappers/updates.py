@@ -1,0 +1,54 @@
+"""Wrappers that say how parameters are updated. `optimizer` and `decay_mask` carry that out."""
+
+from typing import Any
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.values import leaf, static
+from jaxnet_init.constraints import as_constraint
+from jaxnet_init.core.param import WEIGHT_ROLES, Param, as_roles
+from jaxnet_init.core.spec import Wrapper
+
+
+class Constrained(Wrapper):
+    """Project the weights and embeddings, or the parameters of `roles`, after each update.
+
+    `constraint` is one of `jx.constraints`, or a function from one slice's array to another.
+    Inner constraints apply before outer ones.
+
+    >>> spec = jx.Constrained(jx.Dense(4, 2), jx.constraints.max_norm(3))
+    >>> jx.describe(spec)["kernel"].constraints
+    (max_norm(3.0),)
+    """
+
+    constraint: Any = leaf(check=as_constraint)
+    roles: tuple[str, ...] = static(default=WEIGHT_ROLES, check=as_roles, kw_only=True)
+
+    def edit(self, table: dict[str, Param]) -> dict[str, Param]:
+        return table | {
+            path: param.replace(constraints=(*param.constraints, self.constraint))
+            for path, param in table.items()
+            if param.role in self.roles
+        }
+
+
+class Scaled(Wrapper):
+    """Multiply a spec's learning rate by `lr`, and with `decay=False` keep weight decay off it.
+
+    Nested factors multiply, and decay stays off once any wrapper turns it off.
+
+    >>> jx.describe(jx.Scaled(jx.Scaled(jx.Dense(4, 2), lr=0.5), lr=0.5))["bias"].lr
+    0.25
+    """
+
+    lr: Scalar = leaf(default=1.0, check=checks.non_negative, kw_only=True)
+    decay: bool = static(default=True, check=checks.flag, kw_only=True)
+
+    def edit(self, table: dict[str, Param]) -> dict[str, Param]:
+        return {
+            path: param.replace(
+                lr=self.lr if param.lr is None else self.lr * param.lr,
+                decay=self.decay and param.decay,
+            )
+            for path, param in table.items()
+        }

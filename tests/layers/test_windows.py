@@ -1,0 +1,127 @@
+"""Convolutions and pools."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxnet_init as jx
+from tests.support import assert_close, assert_like_flax, assert_like_torch, normals
+
+
+@st.composite
+def geometries(draw):
+    rank = draw(st.integers(1, 3))
+    sizes, strides, dilation = (
+        draw(st.tuples(*[st.integers(1, most)] * rank)) for most in (4, 3, 2)
+    )
+    pairs = st.tuples(*[st.tuples(st.integers(0, 2), st.integers(0, 2))] * rank)
+    padding = draw(st.sampled_from(["SAME", "VALID", 1]) | pairs)
+    lengths = draw(st.tuples(*[st.integers(7, 9)] * rank))
+    return sizes, strides, dilation, padding, normals(2, *lengths, 4) / 4
+
+
+@given(geometries(), st.sampled_from([1, 2, 4]))
+def test_conv_is_flaxs(geometry, groups):
+    sizes, strides, dilation, padding, x = geometry
+    spec = jx.Conv(4, 8, sizes, strides=strides, padding=padding, dilation=dilation, groups=groups)
+    module = linen.Conv(8, sizes, strides, padding, 1, dilation, groups)
+    assert_like_flax(spec, module, x, tolerance=1e-4)
+
+
+@given(geometries())
+def test_conv_transpose_is_flaxs(geometry):
+    sizes, strides, dilation, padding, x = geometry
+    spec = jx.ConvTranspose(4, 2, sizes, strides=strides, padding=padding, dilation=dilation)
+    module = linen.ConvTranspose(2, sizes, strides, padding, dilation)
+    assert_like_flax(spec, module, x, tolerance=2e-4)
+
+
+def test_causal_unbatched_and_without_bias():
+    spec = jx.Conv(4, 3, 3, padding="causal", dilation=2, use_bias=False)
+    module = linen.Conv(3, 3, padding="CAUSAL", kernel_dilation=2, use_bias=False)
+    assert_like_flax(spec, module, normals(9, 4))
+
+
+def test_grouped_conv_transpose_is_pytorchs():
+    torch = pytest.importorskip("torch")
+
+    def reference(params, x):
+        # (tap, in, group × out) to (group × in, out, flipped tap)
+        weight = params["kernel"].flip(0).reshape(4, 2, 2, 3).permute(2, 1, 3, 0).reshape(4, 3, 4)
+        return torch.conv_transpose1d(x.mT, weight, params["bias"], 2, 1, groups=2).mT
+
+    spec = jx.ConvTranspose(4, 6, (4,), strides=2, padding=2, groups=2)
+    assert_like_torch(spec, reference, normals(2, 5, 4))
+
+
+@pytest.mark.parametrize(
+    ("kind", "pool"), [(jx.MaxPool, linen.max_pool), (jx.AvgPool, linen.avg_pool)]
+)
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [
+        ((2,), None, "VALID"),
+        ((3, 3), (2, 2), "SAME"),
+        ((3, 2), (1, 3), ((1, 2), (0, 1))),
+        ((2, 2, 3), None, "SAME"),
+    ],
+)
+def test_pools_are_flaxs(kind, pool, window, strides, padding):
+    class Pool(linen.Module):
+        def __call__(self, x):
+            return pool(x, window, strides or window, padding)
+
+    x = normals(2, *(7, 8, 9)[: len(window)], 3)
+    assert_like_flax(kind(window, strides=strides, padding=padding), Pool(), x)
+
+
+def test_global_pool_and_flatten():
+    x = normals(2, 3, 4, 5)
+    assert_close(jx.apply(jx.GlobalAvgPool(), {}, x), x.mean((1, 2)))
+    np.testing.assert_array_equal(jx.apply(jx.Flatten(), {}, x), x.reshape(2, 60))
+    assert jx.apply(jx.Flatten(), {}, x[:0]).shape == (0, 60)
+
+
+@pytest.mark.parametrize("spec", [jx.AvgPool((8, 8)), jx.GlobalAvgPool()])
+def test_means_of_float16_do_not_overflow(spec):
+    assert jx.apply(spec, {}, jnp.full((1, 8, 8, 1), 60000, jnp.float16)).item() == 60000
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jx.Conv(4, 6, (3,), groups=4), r"^Conv: groups is 4.*out_features \(6\)"),
+        (lambda: jx.Conv(4, 4, (3, 0)), "an item of kernel_size is 0"),
+        (lambda: jx.Conv(4, 4, (1, 1, 1, 1)), "1 to 3 dimensions"),
+        (lambda: jx.Conv(4, 4, 3, strides=(2, 2)), r"strides is \(2, 2\).*1-dimensional"),
+        (lambda: jx.Conv(4, 4, (3, 3), dilation=(2,)), r"dilation is \(2,\)"),
+        (lambda: jx.Conv(4, 4, (3, 3), padding=(1, 1, 1)), "padding is"),
+        (lambda: jx.Conv(4, 4, (3,), padding=[(1, 1, 1)]), r"pass \(before, after\)"),
+        (lambda: jx.Conv(4, 4, (3,), padding="sam"), "did you mean 'SAME'"),
+        (lambda: jx.Conv(4, 4, (3,), padding=-1), "padding is -1"),
+        (lambda: jx.Conv(4, 4, (3, 3), padding="CAUSAL"), "only a plain 1-dimensional"),
+        (lambda: jx.MaxPool((2, 2), padding=2), "pad by less than the window"),
+    ],
+)
+def test_bad_settings(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "message"),
+    [
+        (jx.Conv(3, 4, (3, 3)), (1, 3, 8, 8), r"^conv_0: .*\(1, 3, 8, 8\), but in_features is 3"),
+        (jx.Conv(3, 4, 3), (1, 8, 8, 3), r"1-dimensional window.*\(3, 3\) for images"),
+        (jx.Conv(3, 4, (5,), padding="VALID"), (1, 4, 3), r"too small .* spans \(5,\)"),
+        (jx.MaxPool((2, 2)), (1, 1, 1, 3), "^max_pool_0: .*too small"),
+        (jx.GlobalAvgPool(), (2, 3), "no axis to pool over"),
+    ],
+)
+def test_bad_input(key, layer, shape, message):
+    net = jx.Sequential(layer)
+    with pytest.raises(ValueError, match=message):
+        jx.apply(net, jx.init(net, key), normals(*shape))
