@@ -8,7 +8,7 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import dropout, init
+from benchmarks import dropout, init, networks
 
 BENCHMARKS = {
     "dropout": dropout.dropout,
@@ -17,6 +17,11 @@ BENCHMARKS = {
     "later": init.later,
     "memory": init.memory,
     "initializers": init.initializers,
+    "resnet-init": init.whole_resnet,
+    "resnet": networks.resnet_step,
+    "gpt": networks.gpt_step,
+    "tagger": networks.tagger_step,
+    "repeat": networks.repeat,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

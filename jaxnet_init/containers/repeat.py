@@ -23,7 +23,8 @@ class Repeat(Wrapper):
     fans of one layer, and dropout keys of its own. The layer must keep its input's shape.
 
     Attributes:
-        remat: whether the backward pass recomputes each slice, so that only their inputs are kept.
+        remat: whether the backward pass recomputes each slice from its input, to save memory.
+            Otherwise it keeps the results of products and convolutions, and recomputes the rest.
 
     >>> kernel = jx.describe(jx.Repeat(jx.Dense(64, 64), 16))["kernel"]
     >>> kernel.shape, kernel.fan_in
@@ -45,17 +46,29 @@ class Repeat(Wrapper):
 
     def forward(self, params: Any, x: Any, ctx: Context) -> Any:
         key = ctx.key() if ctx.has_key else None
-        output, mask, statistics = _scan(self, params, x, ctx.mask, key, ctx.path, ctx.train)
+        leaves, structure = jax.tree.flatten(self)
+        traced = [item if _may_vary(item) else None for item in leaves]
+        fixed = structure, tuple(None if _may_vary(item) else item for item in leaves)
+        output, mask, statistics = _scan(
+            fixed, ctx.path, ctx.train, traced, params, x, ctx.mask, key
+        )
         ctx.absorb(Effects(mask["new"] if mask else ctx.mask, statistics))
         return output
 
 
+def _may_vary(leaf: Any) -> bool:
+    """A rate of 0 stays a number, so that its dropout is left out."""
+    return isinstance(leaf, checks.ARRAY_TYPES) or (isinstance(leaf, float) and leaf != 0)
+
+
 # Jitted on the spec, or each eager call would compile its scan again.
-@functools.partial(jax.jit, static_argnames=("path", "train"))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _scan(
-    spec: Repeat, params: Any, x: Any, mask: masks.Mask, key: Any, path: str, train: bool
+    fixed: Any, path: str, train: bool, traced: Any, params: Any, x: Any, mask: Any, key: Any
 ) -> tuple[Any, dict[str, jax.Array], dict[str, jax.Array]]:
     """The output, the mask if the layer changes it, and the stacked statistics."""
+    leaves = (a if b is None else b for a, b in zip(fixed[1], traced, strict=True))
+    spec = jax.tree.unflatten(fixed[0], leaves)
     node = walk(spec.layer, path)
 
     @jax.jit
@@ -70,7 +83,9 @@ def _scan(
     one = jax.eval_shape(lambda slices: jax.tree.map(lambda array: array[0], slices), slices)
     (output, changed), _ = step.eval_shape((x, {}), one)
     start = _like(output, x), {name: _first_mask(mask, new) for name, new in changed.items()}
-    body = jax.checkpoint(step, prevent_cse=False) if spec.remat else step
+    # A scan stacks all that it keeps, so elementwise results are cheaper to compute again.
+    kept = None if spec.remat else jax.checkpoint_policies.dots_saveable
+    body = jax.checkpoint(step, prevent_cse=False, policy=kept)
     (output, changed), statistics = jax.lax.scan(body, start, slices, length=spec.n)
     return output, changed, statistics
 

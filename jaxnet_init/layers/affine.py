@@ -40,5 +40,9 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
 
 @jax.jit
 def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
-    """`x @ kernel + bias`."""
-    return add_bias(jnp.dot(x, kernel), bias)
+    """`x @ kernel + bias`, on the last axis of `x` and the first of `kernel`."""
+    if x.ndim <= 2 or jax.typeof(x).sharding.mesh.size > 1:
+        return add_bias(jnp.tensordot(x, kernel, 1), bias)
+    # As one matrix, the input needs no transposed copy in the backward pass.
+    rows = affine(jax.lax.collapse(x, 0, -1), kernel, bias)
+    return rows.reshape(*x.shape[:-1], *kernel.shape[1:])

@@ -14,7 +14,7 @@ from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
-from jaxnet_init.layers.affine import Affine, add_bias
+from jaxnet_init.layers.affine import Affine, affine
 from jaxnet_init.layers.features import as_sequence, promoted
 from jaxnet_init.noise.plain import dropout
 
@@ -62,13 +62,14 @@ class MultiHeadAttention(Affine):
 def _attend(
     params: Any, x: jax.Array, mask: masks.Mask, key: jax.Array | None, rate: Scalar, causal: bool
 ) -> jax.Array:
-    def project(name: str, subscripts: str, x: jax.Array) -> jax.Array:
-        return add_bias(jnp.einsum(subscripts, x, params[name]["kernel"]), params[name].get("bias"))
+    def project(name: str, x: jax.Array) -> jax.Array:
+        kernel = params[name]["kernel"]
+        if name == "out":
+            x, kernel = jax.lax.collapse(x, 2), jax.lax.collapse(kernel, 0, 2)
+        return affine(x, kernel, params[name].get("bias"))
 
     params, x = promoted(params, masks.blank(x, mask))
-    queries, keys, values = (
-        project(name, "btf,fhd->bthd", x) for name in ("query", "key", "value")
-    )
+    queries, keys, values = (project(name, x) for name in ("query", "key", "value"))
     queries = queries / math.sqrt(queries.shape[-1])
     wide = working_dtype(x.dtype)
     logits = jnp.einsum("bqhd,bkhd->bhqk", queries, keys, preferred_element_type=wide)
@@ -82,4 +83,4 @@ def _attend(
     if key is not None:
         weights = dropout(key, weights, rate)
     mixed = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(x.dtype), values)
-    return masks.blank(project("out", "bthd,hdf->btf", mixed), mask)
+    return masks.blank(project("out", mixed), mask)

@@ -10,7 +10,6 @@ from jax.nn import sigmoid
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
-from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
@@ -20,9 +19,9 @@ from jaxnet_init.initializers.protocol import as_initializer
 from jaxnet_init.layers.activation import Activate, activate, as_activation
 from jaxnet_init.layers.affine import Affine, add_bias, affine
 from jaxnet_init.layers.features import as_sequence, promoted
+from jaxnet_init.layers.unroll import State, unroll
 
-# The output comes first.
-State = tuple[jax.Array, ...]
+Act = Callable[[jax.Array], jax.Array]
 
 
 class _Recurrent(Affine):
@@ -47,14 +46,17 @@ class _Recurrent(Affine):
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
         x = as_sequence(x, self.in_features, "in_features", ctx.mask)
-        return _unroll(params, x, ctx.mask, self._step, self._states, self.activation)
+        return _run(params, x, ctx.mask, type(self), self.activation)
 
     @staticmethod
-    def _step(
-        params: Any, act: Callable[..., Any], state: State, inputs: jax.Array, recurrent: jax.Array
-    ) -> State:
-        """The next state, given `x @ kernel + bias` and `h @ recurrent_kernel`."""
+    def _step(act: Act, state: State, gates: jax.Array, aside: Any) -> State:
+        """The next state. `gates` includes `h @ recurrent_kernel`."""
         raise NotImplementedError
+
+    @staticmethod
+    def _feed(params: Any, inputs: jax.Array) -> tuple[jax.Array, Any]:
+        """Split `x @ kernel + bias` into what adds to the gates and what is kept aside."""
+        return inputs, None
 
 
 class RNN(_Recurrent):
@@ -69,10 +71,8 @@ class RNN(_Recurrent):
     _gates = 1
 
     @staticmethod
-    def _step(
-        params: Any, act: Callable[..., Any], state: State, inputs: jax.Array, recurrent: jax.Array
-    ) -> State:
-        return (act(inputs + recurrent),)
+    def _step(act: Act, state: State, gates: jax.Array, aside: Any) -> State:
+        return (act(gates),)
 
 
 class LSTM(_Recurrent):
@@ -102,10 +102,8 @@ class LSTM(_Recurrent):
         return super()._bias_of(kernel).replace(default_init=per_gate((0, self.forget_bias, 0, 0)))
 
     @staticmethod
-    def _step(
-        params: Any, act: Callable[..., Any], state: State, inputs: jax.Array, recurrent: jax.Array
-    ) -> State:
-        i, f, g, o = jnp.split(inputs + recurrent, 4, axis=-1)
+    def _step(act: Act, state: State, gates: jax.Array, aside: Any) -> State:
+        i, f, g, o = jnp.split(gates, 4, axis=-1)
         cell = sigmoid(f) * state[1] + sigmoid(i) * act(g)
         return sigmoid(o) * act(cell), cell
 
@@ -132,40 +130,29 @@ class GRU(_Recurrent):
         return parts
 
     @staticmethod
-    def _step(
-        params: Any, act: Callable[..., Any], state: State, inputs: jax.Array, recurrent: jax.Array
-    ) -> State:
-        (xr, xz, xn), (hr, hz, hn) = (jnp.split(part, 3, axis=-1) for part in (inputs, recurrent))
-        reset, update = sigmoid(xr + hr), sigmoid(xz + hz)
-        new = act(xn + reset * add_bias(hn, params.get("recurrent_bias")))
-        return ((1 - update) * new + update * state[0],)
+    def _step(act: Act, state: State, gates: jax.Array, aside: Any) -> State:
+        reset, update, recurrent = jnp.split(gates, 3, axis=-1)
+        new = act(aside + sigmoid(reset) * recurrent)
+        return (new + sigmoid(update) * (state[0] - new),)
+
+    @staticmethod
+    def _feed(params: Any, inputs: jax.Array) -> tuple[jax.Array, Any]:
+        # The input's share of n stays outside the reset gate, and the recurrent bias goes inside.
+        gates, aside = jnp.split(inputs, [2 * inputs.shape[-1] // 3], axis=-1)
+        inside = add_bias(jnp.zeros_like(aside), params.get("recurrent_bias"))
+        return jnp.concatenate([gates, inside], axis=-1), aside
 
 
-@functools.partial(jax.jit, static_argnames=("step", "states", "activation"))
-def _unroll(
-    params: Any,
-    x: jax.Array,
-    mask: masks.Mask,
-    step: Callable[..., State],
-    states: int,
-    activation: Activate,
+@functools.partial(jax.jit, static_argnames=("kind", "activation"))
+def _run(
+    params: Any, x: jax.Array, mask: masks.Mask, kind: type[_Recurrent], activation: Activate
 ) -> jax.Array:
     params, x = promoted(params, masks.blank(x, mask))
-    # Products take the narrow dtype. The state does not, or small changes to it would round away.
-    wide, kernel = working_dtype(x.dtype), params["recurrent_kernel"]
-    wide_params = jax.tree.map(lambda array: array.astype(wide), params)
-    act = functools.partial(activate, activation)
-
-    def advance(state: State, each: tuple[jax.Array, masks.Mask]) -> tuple[State, jax.Array]:
-        inputs, real = each
-        recurrent = jnp.dot(state[0].astype(x.dtype), kernel, preferred_element_type=wide)
-        new = step(wide_params, act, state, inputs.astype(wide), recurrent)
-        if real is not None:
-            new = tuple(jnp.where(real[:, None], *pair) for pair in zip(new, state, strict=True))
-        return new, new[0].astype(x.dtype)
-
     # One product for all steps is far quicker than one in each.
     inputs = affine(x.swapaxes(0, 1), params["kernel"], params.get("bias"))
-    start = (jnp.zeros_like(inputs.sum(0)[:, : len(kernel)], wide),) * states  # sharded alike
-    steps = mask.T if mask is not None and masks.has_steps(mask) else None
-    return masks.blank(jax.lax.scan(advance, start, (inputs, steps))[1].swapaxes(0, 1), mask)
+    step = functools.partial(kind._step, functools.partial(activate, activation))
+    real = mask.T if mask is not None and masks.has_steps(mask) else None
+    outputs = unroll(
+        step, kind._states, params["recurrent_kernel"], real, *kind._feed(params, inputs)
+    )
+    return masks.blank(outputs.swapaxes(0, 1), mask)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
+from jax.test_util import check_grads
 
 import jaxnet_init as jx
 from tests.support import (
@@ -93,6 +94,13 @@ def test_recurrent_layers_are_pytorchs(spec, options):
         return torch.func.functional_call(module, state, x)[0]
 
     assert_like_torch(spec, reference, X)
+
+
+@pytest.mark.parametrize("kind", [jx.RNN, jx.LSTM, jx.GRU])
+def test_recurrent_derivatives_in_both_modes_and_to_second_order(key, x64, kind):
+    spec, mask = kind(8, 2), X[..., 0] > -0.5
+    params = jx.init(spec, key, dtype=np.float64)
+    check_grads(jax.jit(lambda p: jx.apply(spec, p, np.float64(X), mask=mask)), (params,), order=2)
 
 
 def test_an_lstms_activation_is_flaxs(key):
