@@ -1,19 +1,14 @@
-"""One first init in this process, printed as JSON: `python -m benchmarks.fresh LIBRARY NETWORK`."""
+"""One first call in this process, printed as JSON: `python -m benchmarks.fresh WORKLOAD ARGS`.
 
-import functools
+WORKLOAD names a function of `benchmarks.workloads`. It prepares the call and returns it, and the
+call returns a list of arrays.
+"""
+
 import json
 import sys
 import time
 
 from benchmarks import workloads
-
-LIBRARIES = {
-    "jaxnet_init": workloads.ours,
-    "jaxnet_init under jit": functools.partial(workloads.ours, jit=True),
-    "Flax NNX": workloads.flax_nnx,
-    "JAX, jitted": workloads.jitted_jax,
-    "PyTorch normal_": workloads.pytorch,
-}
 
 
 def _memory(field: str) -> int:
@@ -22,13 +17,13 @@ def _memory(field: str) -> int:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
 
 
-def main(library: str, network: str) -> None:
+def main(workload: str, arguments: str) -> None:
     start = time.perf_counter()
-    init = LIBRARIES[library](workloads.NETWORKS[network])
+    call = getattr(workloads, workload)(**json.loads(arguments))
     ready = time.perf_counter()
     idle = _memory("VmRSS") if sys.platform == "linux" else 0
-    arrays = [getattr(array, "block_until_ready", lambda a=array: a)() for array in init()]
-    result = {"start": ready - start, "init": time.perf_counter() - ready}
+    arrays = [getattr(array, "block_until_ready", lambda a=array: a)() for array in call()]
+    result = {"start": ready - start, "call": time.perf_counter() - ready}
     if idle:
         result |= {"peak": _memory("VmHWM") - idle, "bytes": sum(a.nbytes for a in arrays)}
     print(json.dumps(result))

@@ -31,10 +31,26 @@ def medians(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, fl
     return {name: statistics.median(samples[2:]) for name, samples in times.items()}
 
 
-def in_fresh_process(*arguments: str) -> dict[str, float]:
+def in_fresh_process(workload: Callable[..., Any], **arguments: Any) -> dict[str, float]:
     """Run one measurement of `benchmarks.fresh`."""
-    command = [sys.executable, "-m", "benchmarks.fresh", *arguments]
+    command = [sys.executable, "-m", "benchmarks.fresh", workload.__name__, json.dumps(arguments)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def first_calls(
+    title: str, contenders: Mapping[str, Any], targets: Mapping[str, float], rounds: int = 5
+) -> None:
+    """Report the median first call of each `functools.partial` of a workload."""
+    runs = [
+        {name: in_fresh_process(each.func, **each.keywords) for name, each in contenders.items()}
+        for _ in range(rounds)
+    ]
+    call, start = (
+        {name: statistics.median(run[name][part] for run in runs) for name in contenders}
+        for part in ("call", "start")
+    )
+    report(title, call, targets)
+    print("  not counted, set-up:", ", ".join(f"{k} {time:.2f} s" for k, time in start.items()))
 
 
 def verdict(met: bool) -> str:

@@ -3,15 +3,13 @@
 import functools
 import itertools
 import math
-import statistics
 
 import jax
 from flax import linen
 
 import jaxnet_init as jx
 from benchmarks import workloads
-from benchmarks.fresh import LIBRARIES
-from benchmarks.harness import OURS, in_fresh_process, medians, report, verdict
+from benchmarks.harness import OURS, first_calls, in_fresh_process, medians, report, verdict
 
 
 def _title(network: str) -> str:
@@ -22,14 +20,26 @@ def _title(network: str) -> str:
 
 def first() -> None:
     for network in ("widening MLP", "ResNet-50 kernels"):
-        runs = [{name: in_fresh_process(name, network) for name in LIBRARIES} for _ in range(3)]
-        init, start = (
-            {name: statistics.median(run[name][part] for run in runs) for name in LIBRARIES}
-            for part in ("init", "start")
-        )
-        report(f"First init in a fresh process: {_title(network)}", init, {"Flax NNX": 40})
-        apart = ", ".join(f"{name} {time:.2f} s" for name, time in start.items())
-        print(f"  not counted, import and first key: {apart}")
+        shapes = workloads.NETWORKS[network]
+        contenders = {
+            OURS: functools.partial(workloads.ours, shapes=shapes),
+            "jaxnet_init under jit": functools.partial(workloads.ours, shapes=shapes, jit=True),
+            "Flax NNX": functools.partial(workloads.flax_nnx, shapes=shapes),
+            "JAX, jitted": functools.partial(workloads.jitted_jax, shapes=shapes),
+            "PyTorch normal_": functools.partial(workloads.pytorch, shapes=shapes),
+        }
+        first_calls(f"First init: {_title(network)}", contenders, {"Flax NNX": 40})
+
+
+def whole_resnet() -> None:
+    contenders = {
+        OURS: functools.partial(workloads.our_resnet),
+        "Flax NNX": functools.partial(workloads.nnx_resnet),
+        "Flax Linen, lazy_init": functools.partial(workloads.linen_resnet, jit=False),
+        "Flax Linen, jitted": functools.partial(workloads.linen_resnet, jit=True),
+    }
+    targets = dict.fromkeys(list(contenders)[1:], 30)
+    first_calls("First init: all of ResNet-50, with its statistics", contenders, targets)
 
 
 def later() -> None:
@@ -57,7 +67,9 @@ def memory() -> None:
     print("\nPeak memory of a first init, above the idle process")
     networks = ("deep narrow MLP", "ResNet-50 kernels", "GPT-2 kernels")
     for library, network in itertools.product((OURS, "jaxnet_init under jit"), networks):
-        run = in_fresh_process(library, network)
+        run = in_fresh_process(
+            workloads.ours, shapes=workloads.NETWORKS[network], jit=library != OURS
+        )
         if "peak" not in run:
             print("  measured on Linux only")
             return

@@ -1,4 +1,4 @@
-"""Networks to initialise, as lists of kernel shapes, and how each library draws them."""
+"""Networks to initialise, mostly as lists of kernel shapes, and how each library draws them."""
 
 import itertools
 from collections.abc import Callable
@@ -46,7 +46,9 @@ def jitted_jax(shapes: Shapes, *, impl: str | None = None, init: Any = None) -> 
     import jax
 
     key, init = jax.random.key(0, impl=impl), init or jax.nn.initializers.lecun_normal()
-    run = jax.jit(lambda key: list(map(init, jax.random.split(key, len(shapes)), shapes)))
+    run = jax.jit(
+        lambda key: list(map(init, jax.random.split(key, len(shapes)), map(tuple, shapes)))
+    )
     return lambda: run(key)
 
 
@@ -67,3 +69,39 @@ def pytorch(shapes: Shapes) -> Callable[[], Any]:
     import torch
 
     return lambda: [torch.empty(shape).normal_(0, 0.02) for shape in shapes]
+
+
+def our_resnet() -> Callable[[], Any]:
+    import jax
+
+    import jaxnet_init as jx
+    from examples.resnet import resnet
+
+    key = jax.random.key(0)
+    return lambda: jax.tree.leaves((jx.init(net := resnet(), key), jx.init_state(net)))
+
+
+def nnx_resnet() -> Callable[[], Any]:
+    import jax
+    from flax import nnx
+
+    *kernels, head = NETWORKS["ResNet-50 kernels"]
+    rngs = nnx.Rngs(0)
+
+    def layers() -> list[nnx.Module]:
+        convs = [nnx.Conv(*s[2:], s[:2], use_bias=False, rngs=rngs) for s in kernels]
+        norms = [nnx.BatchNorm(shape[-1], rngs=rngs) for shape in kernels]
+        return [*convs, *norms, nnx.Linear(*head, rngs=rngs)]
+
+    return lambda: jax.tree.leaves(layers())
+
+
+def linen_resnet(jit: bool) -> Callable[[], Any]:
+    import jax
+
+    from benchmarks.flax_twins import ResNet
+
+    key, x = jax.random.key(0), jax.numpy.ones((1, 64, 64, 3))
+    if jit:
+        return lambda: jax.tree.leaves(jax.jit(ResNet().init)(key, x))
+    return lambda: jax.tree.leaves(ResNet().lazy_init(key, jax.ShapeDtypeStruct(x.shape, x.dtype)))

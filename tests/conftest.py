@@ -17,6 +17,14 @@ def key():
     return jax.random.key(7)
 
 
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For modules that compile hundreds of tiny programs."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

@@ -1,4 +1,4 @@
-"""Every example in the README, the docs and the docstrings runs, and so does the demo."""
+"""Every example in the README, the docs and the docstrings runs, and so do the scripts in `examples/`."""
 
 import doctest
 import importlib
@@ -46,7 +46,16 @@ def test_docstring(docstring):
     assert doctest.DocTestRunner().run(docstring).failed == 0
 
 
+@pytest.mark.parametrize(("example", "least"), [("resnet", 95), ("gpt", 45), ("tagger", 95)])
+def test_an_example_learns(example, least):
+    assert accuracy_in(run_python("-m", f"examples.{example}")) >= least
+
+
+def accuracy_in(printed):
+    return float(re.search(r"held-out accuracy: ([\d.]+)%", printed)[1])
+
+
 def test_the_demo_learns():
     printed = run_python("examples/digits.py")
     assert printed.startswith("16 layers")
-    assert float(re.search(r"held-out accuracy: ([\d.]+)%", printed)[1]) >= 95
+    assert accuracy_in(printed) >= 95

@@ -47,7 +47,9 @@ def merge(how: str, branches: Mapping[str, Branch], ctx: Context, repair: str) -
         outputs.append(output)
         mask = other if mask is None else mask
     ctx.pass_mask(mask)
-    return _MERGES[how](outputs)
+    merged = _MERGES[how](outputs)
+    # A branch that did not know of a new mask may have carried padding through.
+    return merged if mask is ctx.mask else masks.blank(merged, mask)
 
 
 def _reconcile(output: jax.Array, own: jax.Array, other: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -35,6 +35,12 @@ class Tie(Value):
     transpose: bool
 
 
+def _as_tie(value: Any, name: str) -> Tie:
+    if not isinstance(value, Tie):
+        raise TypeError(f"{name} is {checks.brief(value)}; wrap the layer in jx.Tied instead")
+    return value
+
+
 class Param(Target):
     """What one parameter is. Alone it is also a spec, which yields one array.
 
@@ -63,7 +69,7 @@ class Param(Target):
     lr: Any = leaf(default=None, check=checks.non_negative, kw_only=True)
     decay: bool = static(default=True, check=checks.flag, kw_only=True)
     constraints: tuple[Any, ...] = leaf(default=(), check=as_constraints, kw_only=True)
-    tie: Tie | None = static(default=None, kw_only=True)
+    tie: Tie | None = static(default=None, check=_as_tie, kw_only=True)
 
     def fans(self) -> tuple[float | None, float | None]:
         if self.role != "embedding" or not self.slice_shape:

@@ -31,6 +31,7 @@ def test_last_time_step():
         lambda masked, rnn: jx.LastTimeStep(jx.Bidirectional(masked(rnn))),
         lambda masked, rnn: jx.Sequential(masked(rnn), rnn, jx.GlobalAvgPool()),
         lambda masked, rnn: jx.LastTimeStep(jx.Repeat(masked(rnn), 2)),
+        lambda masked, rnn: jx.Residual(masked(rnn)),
     ],
 )
 def test_mask_zero_is_a_mask_in_any_order(key, value, nest):
