@@ -8,7 +8,7 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import dropout, init, networks
+from benchmarks import dropout, init, networks, weights
 
 BENCHMARKS = {
     "dropout": dropout.dropout,
@@ -22,6 +22,8 @@ BENCHMARKS = {
     "gpt": networks.gpt_step,
     "tagger": networks.tagger_step,
     "repeat": networks.repeat,
+    "load": weights.load,
+    "rules": weights.rules,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -14,8 +14,7 @@ class ResNet(nn.Module):
     @nn.compact
     def __call__(self, x):
         def conv_norm(x, outputs, size, stride=1, scale_init=nn.initializers.ones):
-            he = nn.initializers.he_normal()
-            x = nn.Conv(outputs, (size, size), stride, use_bias=False, kernel_init=he)(x)
+            x = nn.Conv(outputs, (size, size), stride, use_bias=False)(x)
             return nn.BatchNorm(False, momentum=0.9, scale_init=scale_init)(x)
 
         x = nn.max_pool(nn.relu(conv_norm(x, self.width, 7, 2)), (3, 3), (2, 2), ((1, 1), (1, 1)))

@@ -38,7 +38,11 @@ def in_fresh_process(workload: Callable[..., Any], **arguments: Any) -> dict[str
 
 
 def first_calls(
-    title: str, contenders: Mapping[str, Any], targets: Mapping[str, float], rounds: int = 5
+    title: str,
+    contenders: Mapping[str, Any],
+    targets: Mapping[str, float] = {},
+    limits: Mapping[str, float] = {},
+    rounds: int = 5,
 ) -> None:
     """Report the median first call of each `functools.partial` of a workload."""
     runs = [
@@ -49,7 +53,7 @@ def first_calls(
         {name: statistics.median(run[name][part] for run in runs) for name in contenders}
         for part in ("call", "start")
     )
-    report(title, call, targets)
+    report(title, call, targets, limits)
     print("  not counted, set-up:", ", ".join(f"{k} {time:.2f} s" for k, time in start.items()))
 
 
@@ -57,12 +61,19 @@ def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def report(title: str, times: Mapping[str, float], targets: Mapping[str, float] = {}) -> None:
-    """Print each contender's time, its ratio to ours, and whether a target ratio was met."""
+def report(
+    title: str,
+    times: Mapping[str, float],
+    targets: Mapping[str, float] = {},
+    limits: Mapping[str, float] = {},
+) -> None:
+    """Print each time, its ratio to ours, and whether that meets its target or limit."""
     print(f"\n{title}")
     for name, time_taken in times.items():
         ratio = time_taken / times[OURS]
         line = f"  {name:<28}{time_taken * 1e3:>11.3f} ms{ratio:>8.2f}×"
         if name in targets:
             line += f"   target {targets[name]}×: {verdict(ratio >= targets[name])}"
+        if name in limits:
+            line += f"   limit {limits[name]}×: {verdict(ratio <= limits[name])}"
         print(line, flush=True)

@@ -71,14 +71,34 @@ def pytorch(shapes: Shapes) -> Callable[[], Any]:
     return lambda: [torch.empty(shape).normal_(0, 0.02) for shape in shapes]
 
 
-def our_resnet() -> Callable[[], Any]:
+def our_resnet(rules: str | None = None) -> Callable[[], Any]:
     import jax
 
     import jaxnet_init as jx
     from examples.resnet import resnet
 
-    key = jax.random.key(0)
-    return lambda: jax.tree.leaves((jx.init(net := resnet(), key), jx.init_state(net)))
+    key, init = jax.random.key(0), jx.initializers
+    three = {"*/kernel": init.he_normal(), jx.select(role="bias"): init.zeros, "head/*": init.zeros}
+
+    def start() -> Any:
+        net = resnet()
+        if rules:
+            net = jx.WithInit(net, getattr(jx.presets, rules, lambda: three)())
+        return jax.tree.leaves((jx.init(net, key), jx.init_state(net)))
+
+    return start
+
+
+def deep_stack(preset: bool) -> Callable[[], Any]:
+    import jax
+
+    import jaxnet_init as jx
+
+    key, init = jax.random.key(0), jx.initializers
+    by_hand = {"kernel_init": init.orthogonal(1.001), "bias_init": init.normal(3.6e-5)}
+    net = jx.Repeat(jx.Dense(64, 64, **{} if preset else by_hand), 1000)
+    net = jx.WithInit(net, jx.presets.critical("tanh")) if preset else net
+    return lambda: jax.tree.leaves(jx.init(net, key))
 
 
 def nnx_resnet() -> Callable[[], Any]:
@@ -105,3 +125,20 @@ def linen_resnet(jit: bool) -> Callable[[], Any]:
     if jit:
         return lambda: jax.tree.leaves(jax.jit(ResNet().init)(key, x))
     return lambda: jax.tree.leaves(ResNet().lazy_init(key, jax.ShapeDtypeStruct(x.shape, x.dtype)))
+
+
+def our_distilgpt2() -> Callable[[], Any]:
+    import jax
+    import safetensors  # noqa: F401
+
+    import jaxnet_init as jx
+    from examples.distilgpt2 import distilgpt2
+
+    key, net = jax.random.key(0), distilgpt2()
+    return lambda: jax.tree.leaves(jx.init(net, key))
+
+
+def read_file(path: str) -> Callable[[], Any]:
+    from safetensors.numpy import load_file
+
+    return lambda: list(load_file(path).values())

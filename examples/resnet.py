@@ -12,8 +12,7 @@ RELU = jx.Activation("relu")
 
 
 def conv_norm(inputs, outputs, size, stride=1, scale_init=None):
-    he = jx.initializers.he_normal()
-    conv = jx.Conv(inputs, outputs, (size, size), strides=stride, use_bias=False, kernel_init=he)
+    conv = jx.Conv(inputs, outputs, (size, size), strides=stride, use_bias=False)
     return conv, jx.BatchNorm(outputs, momentum=0.9, scale_init=scale_init)
 
 
@@ -48,6 +47,7 @@ def main():
     x_train, y_train, x_test, y_test = map(np.asarray, digits())
     x_train, x_test = x_train.reshape(-1, 8, 8, 1), x_test.reshape(-1, 8, 8, 1)
     net = resnet((1, 1), width=16, channels=1, classes=10, small_images=True)
+    net = jx.WithInit(net, jx.presets.he())
     random = np.random.default_rng(0)
     rows = (random.integers(len(x_train), size=32) for _ in itertools.count())
     batches = ((x_train[each], y_train[each]) for each in rows)

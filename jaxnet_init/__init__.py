@@ -1,6 +1,6 @@
 """Start neural networks in JAX: specs to parameters, with JAX's own numbers, sooner."""
 
-from jaxnet_init import constraints, initializers
+from jaxnet_init import constraints, initializers, presets
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.containers.bidirectional import Bidirectional
 from jaxnet_init.containers.branches import Parallel, Residual
@@ -20,6 +20,7 @@ from jaxnet_init.core.queries import (
     param_keys,
     weight_keys,
 )
+from jaxnet_init.core.selectors import select
 from jaxnet_init.core.spec import Layer, Wrapper, unwrap
 from jaxnet_init.factory.read import from_config
 from jaxnet_init.factory.registry import register
@@ -36,8 +37,11 @@ from jaxnet_init.layers.pooling import AvgPool, Flatten, GlobalAvgPool, MaxPool
 from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
 from jaxnet_init.noise.alpha import alpha_dropout, alpha_dropout_affine
 from jaxnet_init.noise.plain import dropout, gaussian_dropout, gaussian_noise
+from jaxnet_init.presets.moments import gain
+from jaxnet_init.presets.with_init import WithInit
 from jaxnet_init.random.keys import key_for
 from jaxnet_init.training.optimizer import decay_mask, optimizer
+from jaxnet_init.weights.pretrained import Pretrained
 from jaxnet_init.wrappers.frozen import Frozen
 from jaxnet_init.wrappers.noise import DropConnect, WeightNoise
 from jaxnet_init.wrappers.sequences import LastTimeStep, MaskZero, TimeDistributed
@@ -80,6 +84,7 @@ __all__ = [
     "Parallel",
     "Param",
     "PositionEmbedding",
+    "Pretrained",
     "RMSNorm",
     "Repeat",
     "Residual",
@@ -88,6 +93,7 @@ __all__ = [
     "Tied",
     "TimeDistributed",
     "WeightNoise",
+    "WithInit",
     "Wrapper",
     "alpha_dropout",
     "alpha_dropout_affine",
@@ -100,6 +106,7 @@ __all__ = [
     "dropout",
     "flatten",
     "from_config",
+    "gain",
     "gaussian_dropout",
     "gaussian_noise",
     "init",
@@ -112,7 +119,9 @@ __all__ = [
     "num_params",
     "optimizer",
     "param_keys",
+    "presets",
     "register",
+    "select",
     "static",
     "to_config",
     "unflatten",

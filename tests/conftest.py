@@ -1,8 +1,11 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
-jax.config.update("jax_num_cpu_devices", 4)
+os.environ["KERAS_BACKEND"] = "jax"
+jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 # Accelerators otherwise multiply float32 at lower precision than the references do.
@@ -10,6 +13,12 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_the_checkout(monkeypatch, request):
+    """Stored specs name their weight file from there."""
+    monkeypatch.chdir(request.config.rootpath)
 
 
 @pytest.fixture
@@ -23,6 +32,13 @@ def quick_compiles():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def users_settings():
+    """JAX's default promotion rules, which other libraries need."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 @pytest.fixture

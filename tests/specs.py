@@ -1,7 +1,7 @@
 """One list of all specs, each taking (batch, time, 4). Tests cross it with every transform."""
 
 import jaxnet_init as jx
-from jaxnet_init import constraints, initializers
+from jaxnet_init import constraints, initializers, presets
 
 DENSE = jx.Dense(4, 4)
 
@@ -27,6 +27,7 @@ SPECS = [
     jx.AvgPool((3,), strides=1, padding="SAME"),
     jx.GlobalAvgPool(),
     jx.Flatten(),
+    jx.Flatten(channels_first=True),
     jx.AlphaDropout(0.3),
     jx.AlphaDropout(0.3, broadcast_dims=(0,), fixed_point=(-0.1, 2.0)),
     jx.Dropout(0.3),
@@ -45,6 +46,9 @@ SPECS = [
     jx.WeightNoise(DENSE, 0.1, multiplicative=True),
     jx.Constrained(DENSE, constraints.max_norm(2.0)),
     jx.Scaled(DENSE, lr=0.1, decay=False),
+    jx.WithInit(DENSE, {"bias": initializers.normal(), jx.select(layer=jx.Dense): presets.torch()}),
+    jx.WithInit(jx.Residual(DENSE), presets.gpt2(0.5)),
+    jx.Pretrained(DENSE, "tests/golden/dense.npz", layout="torch", rename={"": "fc"}, skip="bias"),
     jx.Tied(jx.Residual(DENSE, DENSE), "shortcut/kernel", to="body/kernel", transpose=True),
     jx.Sequential(
         jx.Frozen(jx.Sequential(jx.Dense(4, 5), jx.AlphaDropout(0.5), name="stem")),

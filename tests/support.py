@@ -1,6 +1,7 @@
 """Helpers, and specs written the way a user would write them."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,10 @@ def run_python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def accuracy_in(printed):
+    return float(re.search(r"held-out accuracy: ([\d.]+)%", printed)[1])
 
 
 def by_path(tree):
@@ -87,8 +92,8 @@ def assert_like_torch(spec, function, x):
     assert_close(with_gradients(lambda params, x: jx.apply(spec, params, x), *arguments), expected)
 
 
-def cpu_mesh(axis_type):
-    devices = np.reshape(jax.devices("cpu"), (2, 2))
+def cpu_mesh(axis_type, rows=2):
+    devices = np.reshape(jax.devices("cpu")[: 2 * rows], (rows, 2))
     return jax.sharding.Mesh(devices, ("a", "b"), axis_types=(axis_type,) * 2)
 
 

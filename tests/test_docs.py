@@ -1,4 +1,4 @@
-"""Every example in the README, the docs and the docstrings runs, and so do the scripts in `examples/`."""
+"""Every example in the README, the docs, the docstrings and `examples/` runs."""
 
 import doctest
 import importlib
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxnet_init as jx
-from tests.support import ROOT, run_python
+from tests.support import ROOT, accuracy_in, run_python
 
 PAGES = {
     page.name: blocks
@@ -28,10 +28,7 @@ DOCSTRINGS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def users_settings():
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
+pytestmark = pytest.mark.usefixtures("users_settings")
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -49,10 +46,6 @@ def test_docstring(docstring):
 @pytest.mark.parametrize(("example", "least"), [("resnet", 95), ("gpt", 45), ("tagger", 95)])
 def test_an_example_learns(example, least):
     assert accuracy_in(run_python("-m", f"examples.{example}")) >= least
-
-
-def accuracy_in(printed):
-    return float(re.search(r"held-out accuracy: ([\d.]+)%", printed)[1])
 
 
 def test_the_demo_learns():

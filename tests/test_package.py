@@ -17,6 +17,8 @@ RANKS = {
     "wrappers": 4,
     "training": 5,
     "factory": 5,
+    "presets": 5,
+    "weights": 5,
 }
 SOURCES = sorted((ROOT / "jaxnet_init").glob("*/*.py"))
 

@@ -5,10 +5,11 @@ keep NumPy scalars from promoting half precision. Traced numbers pass unchecked.
 """
 
 import math
-import numbers
 import operator
 import reprlib
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Mapping
+from numbers import Real
 from typing import Any
 
 import jax
@@ -95,6 +96,18 @@ def axes_of(shape: tuple[int, ...], axes: tuple[int, ...], name: str) -> tuple[i
     return tuple(axis % rank for axis in axes)
 
 
+def numbers(value: Any, name: str) -> Any:
+    """An array of numbers, from JAX, PyTorch or anything that NumPy can read."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # which has no NumPy form of its own
+            value = value.view(sys.modules["torch"].int16).numpy().view(jnp.bfloat16)
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_):
+        raise TypeError(f"{name} is {brief(value)}; pass numbers")
+    return array
+
+
 def floats(value: Any, name: str) -> jax.Array:
     """A JAX array of real floats."""
     array = value if isinstance(value, jax.Array) else jnp.asarray(value)
@@ -118,7 +131,7 @@ def real(value: Any, name: str) -> Scalar:
         kinds = (jnp.floating, jnp.integer)
         is_real = not value.ndim and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
     else:
-        is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        is_real = isinstance(value, Real) and not isinstance(value, bool)
     if not is_real:
         raise TypeError(f"{name} is {brief(value)}; pass one real number")
     return value if isinstance(value, Tracer) else float(value)
@@ -159,6 +172,22 @@ def one_of(options: Collection[str]) -> Check:
         if not isinstance(value, str) or value not in options:
             raise ValueError(f"{name} is {brief(value)}, unknown here; {suggest(value, options)}")
         return value
+
+    return check
+
+
+def pairs(check_key: Check, check_value: Check) -> Check:
+    """A mapping, or its items, as a tuple of pairs in the same order."""
+
+    def check(value: Any, name: str) -> tuple[tuple[Any, Any], ...]:
+        items = list(value.items()) if isinstance(value, Mapping) else value
+        is_sequence = isinstance(items, tuple | list)
+        if not (is_sequence and all(isinstance(i, tuple | list) and len(i) == 2 for i in items)):
+            raise TypeError(f"{name} is {brief(value)}; pass a dict")
+        return tuple(
+            (check_key(key, f"a key of {name}"), check_value(item, f"{name}[{brief(key)}]"))
+            for key, item in items
+        )
 
     return check
 

@@ -21,6 +21,7 @@ from jaxnet_init.base.runtime import is_eager
 _ALIGNMENT = 64
 
 _PAGING_STEP = 2**23
+_STRIP = 16
 
 
 def on_host(*values: Any) -> bool:
@@ -75,10 +76,20 @@ def paging_in(buffers: Sequence[np.ndarray]) -> Iterator[None]:
 
 def host_copy(values: Any, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """A `host_buffer` that holds `values`, cast and broadcast."""
-    buffer, values = host_buffer(shape, dtype), np.asarray(values)
+    return copy_into(host_buffer(shape, dtype), np.asarray(values))
+
+
+def copy_into(buffer: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Cast and broadcast `values` into `buffer`, or refuse if they overflow it."""
+    dtype = buffer.dtype
+    strips: list[Any] = [...]
+    if values.ndim > 1 and values.shape == buffer.shape and values.strides[-1] > values.itemsize:
+        # A transposed array is read down its rows, and only a strip of them stays in cache.
+        strips = [np.s_[..., at : at + _STRIP] for at in range(0, values.shape[-1], _STRIP)]
     try:
         with np.errstate(over="raise"):
-            np.copyto(buffer, values, casting="unsafe")
+            for strip in strips:
+                np.copyto(buffer[strip], values[strip], casting="unsafe")
         fits = {dtype.kind, values.dtype.kind} - {"i", "u"} or (buffer == values).all()
     except FloatingPointError:
         fits = False

@@ -213,3 +213,12 @@ class HeldFunction(Value):
 
     def __repr__(self) -> str:
         return show(self.function)
+
+
+class HeldPath(Value):
+    """A file's name, kept static likewise."""
+
+    path: str
+
+    def __repr__(self) -> str:
+        return repr(self.path)

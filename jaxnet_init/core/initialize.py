@@ -1,18 +1,23 @@
 """From a spec and a key to arrays."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+from jax.sharding import Sharding
 
+from jaxnet_init.base import shards
 from jaxnet_init.base.errors import located
 from jaxnet_init.core.outline import Outline, Table
+from jaxnet_init.core.param import Param
 from jaxnet_init.core.queries import resolve
+from jaxnet_init.core.selectors import by_selector, last_matches
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.random.draws import draw_many
 from jaxnet_init.random.keys import Keys
 
 
-def init(spec: Spec, key: jax.Array, *, dtype: Any = None) -> Any:
+def init(spec: Spec, key: jax.Array, *, dtype: Any = None, sharding: Any = None) -> Any:
     """Draw a spec's parameters.
 
     Each one depends only on `key`, its path and its own `Param`. The call works under `jit` and
@@ -23,6 +28,8 @@ def init(spec: Spec, key: jax.Array, *, dtype: Any = None) -> Any:
         spec: a layer, a wrapper, a `Param`, or any dict, list or tuple of specs.
         key: a PRNG key, typed or legacy.
         dtype: for every Param that states none. It defaults to the initializer's, then to float32.
+        sharding: one `Sharding`, or `{selector: Sharding}`, where the last match wins and the rest
+            are replicated. Each device makes only its share, of the same values as without.
 
     Returns:
         Nested dicts of arrays, inside the same dicts, lists and tuples as `spec`.
@@ -31,31 +38,57 @@ def init(spec: Spec, key: jax.Array, *, dtype: Any = None) -> Any:
     >>> jax.tree.map(jnp.shape, jx.init(net, jax.random.key(0)))
     {'dense_0': {'bias': (2,), 'kernel': (4, 2)}}
     """
-    outline = Outline(spec)
-    return outline.nest(_draw_table(resolve(outline.params, dtype), key))
+    outline = Outline(spec, "loaded")
+    return _draw_tree(outline, resolve(outline.params, dtype), key, sharding)
 
 
-def init_state(spec: Spec) -> Any:
+def init_state(spec: Spec, *, sharding: Any = None) -> Any:
     """Make a spec's running statistics, as a tree apart so that no optimiser touches them."""
-    outline = Outline(spec)
-    return outline.nest(_draw_table(resolve(outline.statistics, None), jax.random.key(0)))
+    outline = Outline(spec, "loaded")
+    return _draw_tree(outline, resolve(outline.statistics, None), jax.random.key(0), sharding)
 
 
-def _draw_table(table: Table, key: jax.Array) -> dict[str, jax.Array]:
+def _draw_tree(outline: Outline, table: Table, key: jax.Array, sharding: Any) -> Any:
     with located("init"):
         keys = Keys.for_paths(key, list(table))
+        shardings = {} if sharding is None else _shardings(outline, table, sharding)
+    for path, param in table.items():
+        with located(path or "Param"):
+            _check_param(param, shardings.get(path))
+    keys = keys.anywhere() if shardings else keys
     arrays, plans = {}, {}
     for index, (path, param) in enumerate(table.items()):
         with located(path or "Param"):
-            if jax.dtypes.canonicalize_dtype(param.dtype) != param.dtype:
-                raise ValueError(
-                    f"dtype is {param.dtype}, which JAX would narrow; "
-                    "call jax.config.update('jax_enable_x64', True) first, or ask for 32 bits"
-                )
-            if (plan := param.init.plan(param)) is not None:
+            if shardings:
+                arrays[index] = param.init.fill(keys[index], param, shardings[path])
+            elif (plan := param.init.plan(param)) is not None:
                 plans[index] = plan
             else:
                 array = param.init.fill(keys[index], param)
                 arrays[index] = array if keys.device is None else jax.device_put(array, keys.device)
     arrays.update(zip(plans, draw_many(keys.take(list(plans)), list(plans.values())), strict=True))
-    return {path: arrays[index] for index, path in enumerate(table)}
+    return outline.nest({path: arrays[index] for index, path in enumerate(table)})
+
+
+def _check_param(param: Param, sharding: Sharding | None) -> None:
+    if jax.dtypes.canonicalize_dtype(param.dtype) != param.dtype:
+        raise ValueError(
+            f"dtype is {param.dtype}, which JAX would narrow; "
+            "call jax.config.update('jax_enable_x64', True) first, or ask for 32 bits"
+        )
+    if sharding is not None:
+        shards.check_divides(sharding, param.shape)
+
+
+def _shardings(outline: Outline, table: Table, sharding: Any) -> dict[str, Sharding]:
+    """A sharding for every path. What no selector matches is replicated."""
+    if not isinstance(sharding, Mapping):
+        return dict.fromkeys(table, shards.as_sharding(sharding, "sharding"))
+    rules = by_selector(shards.as_sharding)(sharding, "sharding")
+    sites = [site for site in outline.root.sites() if site.path in table]
+    chosen = last_matches(rules, sites, "sharding")
+    if not rules:
+        return {}
+    first = rules[0][1]
+    rest = first.update(spec=jax.P()) if isinstance(first, jax.NamedSharding) else first
+    return {path: chosen.get(path, rest) for path in table}

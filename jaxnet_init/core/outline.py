@@ -1,8 +1,9 @@
 """The one walk over a spec, and the trees of arrays that follow its shape."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -14,6 +15,18 @@ from jaxnet_init.core.paths import as_name, check_nesting, is_collection, items_
 from jaxnet_init.core.spec import Layer, Spec, Wrapper, as_module, as_spec, innermost
 
 Table = dict[str, Param]
+
+# How far a walk settles initializers: not at all, by name, or with weight files opened.
+Inits = Literal["ignored", "named", "loaded"]
+
+
+class Site(NamedTuple):
+    """A Param with the layer that declares it, if any, and its name there, such as `out/kernel`."""
+
+    path: str
+    param: Param
+    layer: Layer | None
+    name: str
 
 
 class Node(NamedTuple):
@@ -31,6 +44,23 @@ class Node(NamedTuple):
         spec = innermost(self.spec)
         return self.path or (spec._title() if isinstance(spec, Layer) else "the spec")
 
+    @property
+    def unwrapped(self) -> "Node":
+        """The node under this one's wrappers."""
+        return self.children[""].unwrapped if self.wrappers else self
+
+    def sites(self) -> Iterator[Site]:
+        """The rows of this node's table, with their layers."""
+        for path, param in self.table.items():
+            node, layer, start, names = self.unwrapped, None, 0, path.split("/")
+            for depth, name in enumerate(names):
+                if isinstance(node.spec, Layer):
+                    layer, start = node.spec, depth
+                if name not in node.children:  # a wrapper added it
+                    break
+                node = node.children[name].unwrapped
+            yield Site(path, param, layer, "/".join(names[start:]))
+
     def descendants(self) -> Iterator["Node"]:
         """This node and all below it."""
         yield self
@@ -41,8 +71,8 @@ class Node(NamedTuple):
 class Outline:
     """A spec's nodes, and its Params by path in declaration order, after every wrapper's edit."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.root = walk(spec)
+    def __init__(self, spec: Spec, inits: Inits = "ignored") -> None:
+        self.root = walk(spec, inits=inits)
         stored = {path: p for path, p in self.root.table.items() if p.tie is None}
         self.params: Table = {path: p for path, p in stored.items() if p.role != "statistic"}
         self.statistics: Table = {path: p for path, p in stored.items() if p.role == "statistic"}
@@ -69,28 +99,36 @@ class Outline:
         return self.nest(arrays)
 
 
-def walk(spec: Spec, path: str = "", depth: int = 0) -> Node:
+def walk(spec: Spec, path: str = "", depth: int = 0, inits: Inits = "ignored") -> Node:
     """The node for a spec that lies at `path`."""
     if isinstance(spec, Param):
         return Node(spec, path, {}, {"": spec})
     check_nesting(depth)
     if isinstance(spec, Wrapper):
-        inner = walk(spec.layer, path, depth + 1)
+        inner = walk(spec.layer, path, depth + 1, inits)
         with located(inner.place):
-            return Node(spec, path, {"": inner}, _edited(spec, inner.table), inner.wrappers + 1)
+            table = inner.table if inits == "ignored" else spec._with_inits(inner, inits)
+            return Node(spec, path, {"": inner}, _edited(spec, table), inner.wrappers + 1)
     node = Node(spec, path, {}, {})
     with located(node.place):
         parts = _parts(spec)
     for name, part in parts.items():
-        child = node.children[name] = walk(part, join(path, name), depth + 1)
+        child = node.children[name] = walk(part, join(path, name), depth + 1, inits)
         node.table.update({join(name, subpath): param for subpath, param in child.table.items()})
     return node
+
+
+@dataclasses.dataclass
+class _Group:
+    """A dict among a layer's parts. Unlike a dict of specs, it keeps its declared order."""
+
+    parts: Mapping[str, Spec]
 
 
 def _parts(spec: Spec) -> Mapping[str, Spec]:
     if is_collection(spec):
         return items_of(spec)
-    parts = as_spec(spec, "the value").parts()
+    parts = spec.parts if isinstance(spec, _Group) else as_spec(spec, "the value").parts()
     if not isinstance(parts, Mapping):
         raise TypeError(
             f"parts() returned {checks.brief(parts)}; return a dict of Params and layers"
@@ -100,7 +138,7 @@ def _parts(spec: Spec) -> Mapping[str, Spec]:
         members = part.values() if isinstance(part, Mapping) else [part]
         if not all(isinstance(innermost(member), Param) for member in members):
             as_module(part, f"part {name!r}")
-    return parts
+    return {name: _Group(p) if isinstance(p, Mapping) else p for name, p in parts.items()}
 
 
 def _edited(wrapper: Wrapper, table: Table) -> Table:
@@ -116,8 +154,7 @@ def _nest(node: Node | None, values: Mapping[str, Any]) -> Any:
     """`node` is None below a path that a wrapper added."""
     if "" in values:
         return values[""]
-    while node is not None and node.wrappers:
-        node = node.children[""]
+    node = None if node is None else node.unwrapped
     shares: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for path, value in values.items():
         name, _, rest = path.partition("/")

@@ -18,12 +18,13 @@ _DEFAULT_INITS: dict[str, Initializer] = {
     "embedding": initializers.variance_scaling(1.0, "fan_in", "normal"),
     "statistic": initializers.zeros,
 }
+ROLES = tuple(_DEFAULT_INITS)
 WEIGHT_ROLES = ("weight", "embedding")
 
 
 def as_roles(value: Any, name: str) -> tuple[str, ...]:
     """One role of trained parameters, or several."""
-    check = checks.one_of([role for role in _DEFAULT_INITS if role != "statistic"])
+    check = checks.one_of([role for role in ROLES if role != "statistic"])
     roles = value if isinstance(value, tuple | list) else [value]
     return tuple(check(role, f"an item of {name}") for role in roles)
 
@@ -63,7 +64,7 @@ class Param(Target):
     """
 
     init: Any = leaf(default=None, check=as_initializer)
-    role: str = static(default="weight", check=checks.one_of(_DEFAULT_INITS), kw_only=True)
+    role: str = static(default="weight", check=checks.one_of(ROLES), kw_only=True)
     default_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
     frozen: bool = static(default=False, check=checks.flag, kw_only=True)
     lr: Any = leaf(default=None, check=checks.non_negative, kw_only=True)
@@ -78,9 +79,14 @@ class Param(Target):
         features = float(self.slice_shape[-1])
         return self.fan_in or features, self.fan_out or features
 
+    @property
+    def default(self) -> Initializer:
+        """The initializer that applies when nothing chooses one."""
+        return self.default_init or _DEFAULT_INITS[self.role]
+
     def resolved(self, dtype: Any = None) -> Self:
         """This Param with nothing left open: its own settings, then `dtype`, then the defaults."""
-        init = self.init or self.default_init or _DEFAULT_INITS[self.role]
+        init = self.init or self.default
         dtype = jnp.dtype(init.dtype_for(dtype, "float32") if self.dtype is None else self.dtype)
         fan_in, fan_out = self.fans()
         return self._unchecked(init=init, dtype=dtype, fan_in=fan_in, fan_out=fan_out)

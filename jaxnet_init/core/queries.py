@@ -16,7 +16,7 @@ def describe(spec: Spec, *, dtype: Any = None) -> dict[str, Param]:
     >>> kernel.shape, kernel.fan_in, kernel.init
     ((4, 2), 4.0, lecun_normal())
     """
-    return resolve(Outline(spec).params, dtype)
+    return resolve(Outline(spec, "named").params, dtype)
 
 
 def resolve(table: Table, dtype: Any) -> Table:

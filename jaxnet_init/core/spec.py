@@ -13,6 +13,7 @@ from jaxnet_init.core.paths import as_name, check_nesting, is_collection, items_
 
 if TYPE_CHECKING:
     from jaxnet_init.core.context import Context
+    from jaxnet_init.core.outline import Inits, Node
 
 # A Param, a Layer, a Wrapper, or a dict, list or tuple of specs.
 Spec = Any
@@ -112,6 +113,10 @@ class Wrapper(_Module):
     def edit(self, table: dict[str, Param]) -> dict[str, Param]:
         """Change or drop the wrapped spec's Params, given by their paths within it."""
         return table
+
+    def _with_inits(self, inner: "Node", inits: "Inits") -> dict[str, Param]:
+        """The table to `edit`, with initializers chosen. Running a spec never pays for this."""
+        return inner.table
 
     def forward(self, params: Any, x: Any, ctx: "Context") -> Any:
         """Run the wrapped layer. Call this through `super()` with whatever you change."""

@@ -46,7 +46,10 @@ def _read(data: Any, place: str, depth: int, entries: Mapping[str, Any]) -> Any:
         kind, fields = _split(data, entries)
     if kind in registry.PLAIN_TYPES:
         with located(place):
-            _check_fields(kind, fields, *[["value" if kind == "float" else "items"]] * 2)
+            _check_fields(kind, fields, *[[registry.PLAIN_TYPES[kind]]] * 2)
+            if kind == "class":
+                classes = [name for name, entry in entries.items() if isinstance(entry, type)]
+                return entries[checks.one_of(classes)(fields["name"], "name")]
             if kind == "float":
                 return float(checks.one_of(("inf", "-inf", "nan"))(fields["value"], "value"))
             items = {key: read(item, f".items[{key!r}]") for key, item in _items(kind, fields)}

@@ -12,11 +12,17 @@ Entry = TypeVar("Entry", bound=Callable[..., Any])
 
 FORMAT_VERSION = 1
 
-# Keys and types that the format itself uses.
+# Keys that the format itself uses, and its own types with the one field of each.
 RESERVED_KEYS = ("type", "user_type", "format_version")
-PLAIN_TYPES = ("dict", "list", "tuple", "float")
+PLAIN_TYPES = {
+    "dict": "items",
+    "list": "items",
+    "tuple": "items",
+    "float": "value",
+    "class": "name",
+}
 
-_ABSTRACT = ("Layer", "Wrapper", "Initializer", "Constraint")
+_ABSTRACT = ("Layer", "Wrapper", "Initializer", "Constraint", "presets.Preset")
 
 _registered: dict[str, Any] = {}
 # A class that was redefined keeps its name here, so that older instances can still be written.
@@ -71,8 +77,12 @@ def names() -> dict[Any, str]:
 def _built_in() -> dict[str, Any]:
     """Whatever the package exports, so that there is no second list to keep."""
     package = importlib.import_module("jaxnet_init")
-    modules = (package, package.initializers, package.constraints)
-    exports = {name: getattr(module, name) for module in modules for name in module.__all__}
+    modules = {package: "", package.initializers: "", package.constraints: ""}
+    exports = {
+        prefix + name: getattr(module, name)
+        for module, prefix in (modules | {package.presets: "presets."}).items()
+        for name in module.__all__
+    }
     return {
         name: entry
         for name, entry in exports.items()

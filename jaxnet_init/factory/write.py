@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.values import HeldFunction, Value, show
+from jaxnet_init.base.values import HeldFunction, HeldPath, Value, show
 from jaxnet_init.core.paths import join
 from jaxnet_init.core.spec import Layer, Spec, Wrapper, as_spec
 from jaxnet_init.factory import registry
@@ -35,6 +35,7 @@ class _Writer:
 
     def write(self, value: Any, path: str) -> Any:
         value = value.function if isinstance(value, HeldFunction) else value
+        value = value.path if isinstance(value, HeldPath) else value
         is_known = isinstance(value, checks.ARRAY_TYPES) and not isinstance(value, jax.core.Tracer)
         value = value.item() if is_known and not value.ndim else value
         if type(value) is float and not math.isfinite(value):
@@ -51,6 +52,8 @@ class _Writer:
             return {"type": "dict", "items": dict(map(tuple, pairs)) if has_text_keys else pairs}
         if isinstance(value, Value) and type(value) in self.names:
             return self._write_fields(value, path)
+        if isinstance(value, type) and value in self.names:
+            return {"type": "class", "name": self.names[value]}
         is_named = callable(value) and not isinstance(value, type) and isinstance(value, Hashable)
         if is_named and value in self.names:
             return {"type": self.names[value]}
@@ -83,8 +86,8 @@ def _refusal(value: Any) -> str:
             f"a config cannot hold the array {checks.brief(value)}, as in supplied(array); "
             "leave it out of the spec, and store it with the parameters"
         )
-    if isinstance(value, Value):
-        kind = type(value).__name__
+    if isinstance(value, Value) or (isinstance(value, type) and issubclass(value, Value)):
+        kind = (value if isinstance(value, type) else type(value)).__name__
         return f'the class {kind} is not registered; decorate it with @jx.register("{kind}")'
     if callable(value) and not isinstance(value, type):
         return (

@@ -5,7 +5,6 @@ from jaxnet_init.initializers.constants import (
     ones,
     ones_init,
     per_gate,
-    supplied,
     zeros,
     zeros_init,
 )
@@ -16,6 +15,7 @@ from jaxnet_init.initializers.distributions import (
     truncated_normal,
     uniform,
 )
+from jaxnet_init.initializers.given import supplied
 from jaxnet_init.initializers.matrices import delta_orthogonal, identity, orthogonal, sparse
 from jaxnet_init.initializers.protocol import Initializer
 from jaxnet_init.initializers.schemes import dl4j, singa

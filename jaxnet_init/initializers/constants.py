@@ -1,4 +1,4 @@
-"""Values that are given, not drawn. None of these looks at its key."""
+"""Constants. None of these looks at its key."""
 
 from typing import Any
 
@@ -7,23 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.host import home_of, host_copy, on_host
-from jaxnet_init.base.values import HeldFunction, leaf, static
+from jaxnet_init.base.host import host_copy
+from jaxnet_init.base.values import leaf, static
 from jaxnet_init.initializers.protocol import Initializer, elementwise
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.random.draws import Draw
 
 
-def _as_numbers(value: Any, name: str) -> Any:
-    """An array of numbers, from anything NumPy can read."""
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_):
-        raise TypeError(f"{name} is {checks.brief(value)}; pass numbers")
-    return array
-
-
 def _as_constant(value: Any, name: str) -> Any:
-    array = _as_numbers(value, name)
+    array = checks.numbers(value, name)
     if isinstance(array, jax.Array) and (array.ndim or isinstance(array, jax.core.Tracer)):
         return array
     return array.copy() if array.ndim else array.item()
@@ -97,49 +89,3 @@ def zeros_init() -> Initializer:
 def ones_init() -> Initializer:
     """Return `ones`, as Flax's function of this name does."""
     return ones
-
-
-def _as_source(value: Any, name: str) -> Any:
-    if isinstance(value, HeldFunction):
-        return value
-    return HeldFunction(value) if callable(value) else _as_numbers(value, name)
-
-
-class supplied(Initializer):
-    """Use these very values: an array, or a function without arguments that returns one.
-
-    The shape must match exactly, stacked axes included; nothing is broadcast. A function runs only
-    when values are needed. Each init makes its own copy, cast to the parameter's dtype.
-
-    >>> spec = jx.Dense(2, 2, kernel_init=jx.initializers.supplied(np.eye(2)))
-    >>> jx.init(spec, jax.random.key(0))["kernel"].tolist()
-    [[1.0, 0.0], [0.0, 1.0]]
-    """
-
-    source: Any = leaf(check=_as_source)
-
-    def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
-        values = self.source
-        if isinstance(values, HeldFunction):
-            values = values.function()
-        values = _as_numbers(values, "the supplied value")
-        if values.shape != target.shape:
-            repair = "transpose it" if values.shape[::-1] == target.shape else "supply that shape"
-            raise ValueError(
-                f"the supplied array has shape {values.shape}, "
-                f"but {target.shape} is needed; {repair}"
-            )
-        if _kind(values.dtype) > _kind(target.dtype):
-            raise TypeError(
-                f"the supplied array is {values.dtype}, which {target.dtype} cannot hold; "
-                "convert it, or change the parameter's dtype"
-            )
-        if isinstance(values, np.ndarray) or on_host(values):
-            return jax.device_put(host_copy(values, target.shape, target.dtype), home_of(values))
-        return jnp.array(values, target.dtype)
-
-
-def _kind(dtype: np.dtype) -> int:
-    """Bools, integers, floats and complex numbers, in the order in which each holds the last."""
-    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-    return [jnp.issubdtype(dtype, kind) for kind in kinds].index(True)

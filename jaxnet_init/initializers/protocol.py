@@ -1,6 +1,5 @@
 """The initializer protocol, and plain functions as initializers."""
 
-import contextlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -10,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet_init.base import checks
-from jaxnet_init.base.runtime import is_eager, vector_jit, working_dtype
+from jaxnet_init.base import checks, shards
+from jaxnet_init.base.runtime import vector_jit, working_dtype
 from jaxnet_init.base.values import HeldFunction, Value
 from jaxnet_init.initializers.target import Target
-from jaxnet_init.random.draws import Draw, draw_one
+from jaxnet_init.random.draws import Draw, draw_one, draw_shards
 from jaxnet_init.random.keys import as_key
 from jaxnet_init.random.rows import Distribution
 
@@ -62,11 +61,18 @@ class Initializer(Value):
     def fill(self, key: jax.Array, target: Target, sharding: Any = None) -> jax.Array:
         """Make the whole array, stack and all."""
         draw = self.plan(target)
-        with _mesh_of(sharding):
-            values = (
-                self._fill_slices(key, target) if draw is None else draw_one(key, draw, sharding)
-            )
-            return values if sharding is None else jax.sharding.reshard(values, sharding)
+        if sharding is None:
+            return self._fill_slices(key, target) if draw is None else draw_one(key, draw)
+        sharding = shards.as_sharding(sharding, "the sharding")
+        shards.check_divides(sharding, target.shape)
+        with shards.mesh_of(sharding):
+            array = None if draw is None else draw_shards(key, draw, sharding)
+            return self._fill_shards(key, target, sharding) if array is None else array
+
+    def _fill_shards(self, key: jax.Array, target: Target, sharding: Any) -> jax.Array:
+        if isinstance(sharding, jax.NamedSharding):
+            return _fill_and_place(self, key, target._bare(), sharding)
+        return shards.place(self.fill(key, target), sharding)
 
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
         one, keys = _one_slice(target), _slice_keys(key, target)
@@ -142,11 +148,10 @@ def is_complex(target: Target) -> bool:
     return bool(np.issubdtype(target.dtype, np.complexfloating))
 
 
-def _mesh_of(sharding: Any) -> contextlib.AbstractContextManager[Any]:
-    """An eager call needs a mesh set, or its program would run on one device."""
-    mesh = getattr(sharding, "mesh", None)
-    is_needed = isinstance(mesh, jax.sharding.Mesh) and is_eager()
-    return jax.set_mesh(mesh) if is_needed else contextlib.nullcontext()
+@vector_jit("target", "sharding")
+def _fill_and_place(initializer: Initializer, key: Any, target: Target, sharding: Any) -> jax.Array:
+    """In one program, so that the compiler divides as much of the work as it can."""
+    return shards.place(initializer.fill(key, target), sharding)
 
 
 @vector_jit()

@@ -55,7 +55,8 @@ _SINGA: dict[str, Scheme] = {
 }
 
 
-def _dl4j_name(value: Any, name: str) -> str:
+def as_dl4j_name(value: Any, name: str) -> str:
+    """Check the name of a Deeplearning4j scheme."""
     scheme = value.upper() if isinstance(value, str) else value
     if isinstance(scheme, str) and scheme in _DL4J_WITH_DATA:
         raise ValueError(f"{name} is {value!r}, which takes data; use {_DL4J_WITH_DATA[scheme]}")
@@ -76,7 +77,7 @@ class dl4j(Initializer):
     0.1
     """
 
-    name: str = static(check=_dl4j_name)
+    name: str = static(check=as_dl4j_name)
 
     def plan(self, target: Target) -> Draw | None:
         return None if self.name == "IDENTITY" else _plan(_DL4J[self.name], target)

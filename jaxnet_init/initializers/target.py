@@ -93,6 +93,10 @@ class Target(Value):
             float(math.prod(window) * outputs) if self.fan_out is None else self.fan_out,
         )
 
+    def _bare(self) -> "Target":
+        """Only the fields of a Target, all of which are static."""
+        return Target._from_fields(vars(self))
+
     def _has_both_sides(self) -> bool:
         return len(self.slice_shape) >= len(self.in_axes) + len(self.out_axes)
 

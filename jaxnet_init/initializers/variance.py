@@ -18,7 +18,7 @@ from jaxnet_init.random.draws import Draw
 
 Axes = int | Shape | None
 
-_MODES = ("fan_in", "fan_out", "fan_avg", "fan_geo_avg")
+MODES = ("fan_in", "fan_out", "fan_avg", "fan_geo_avg")
 _DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
 
 # The standard deviation of a standard normal cut at ±2.
@@ -118,7 +118,7 @@ class variance_scaling(_FanScaled):
     """
 
     scale: Scalar = leaf(check=checks.or_array(checks.non_negative))
-    mode: str = static(check=checks.one_of(_MODES))
+    mode: str = static(check=checks.one_of(MODES))
     distribution: str = static(check=checks.one_of(_DISTRIBUTIONS))
     in_axis: Axes = static(default=None, check=_axes)
     out_axis: Axes = static(default=None, check=_axes)

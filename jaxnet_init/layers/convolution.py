@@ -42,7 +42,7 @@ class _Convolution(Affine):
         inputs, outputs = self.in_features // self.groups, self.out_features // self.groups
         taps = math.prod(self.kernel_size)
         # On the finer side of a stride, a position meets only a share of the taps.
-        share = taps / math.prod(axis.stride for axis in self._axes())
+        share = taps / self.total_stride
         return self._kernel_and_bias(
             (*self.kernel_size, inputs, self.out_features),
             groups=self.groups,
@@ -58,6 +58,11 @@ class _Convolution(Affine):
             return _convolve(x, kernel, bias, axes, pads, self._dilations(), self.groups)
 
         return windows.slide(convolve, axes, with_width(x, self.in_features, "in_features"), ctx)
+
+    @property
+    def total_stride(self) -> int:
+        """The product of the strides of all dimensions."""
+        return math.prod(windows.each_dimension(self.strides, len(self.kernel_size), "strides"))
 
     def _dilations(self) -> Sizes:
         return tuple(windows.each_dimension(self.dilation, len(self.kernel_size), "dilation"))

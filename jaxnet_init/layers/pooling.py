@@ -80,11 +80,18 @@ class GlobalAvgPool(Layer):
 
 
 class Flatten(Layer):
-    """Join all axes after the batch into one, features fastest. Masked steps give zeros."""
+    """Join all axes after the batch into one, features fastest. Masked steps give zeros.
+
+    With `channels_first=True` the features are slowest, as when PyTorch flattens an image.
+    """
+
+    channels_first: bool = static(default=False, check=checks.flag, kw_only=True)
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
         x = jnp.asarray(x)
         if x.ndim < 2:
             raise ValueError(f"the input has shape {x.shape}; pass (batch, ...)")
         ctx.end_time()
-        return masks.blank(x, ctx.mask).reshape(x.shape[0], math.prod(x.shape[1:]))
+        x = masks.blank(x, ctx.mask)
+        x = jnp.moveaxis(x, -1, 1) if self.channels_first else x
+        return x.reshape(x.shape[0], math.prod(x.shape[1:]))

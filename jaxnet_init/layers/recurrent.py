@@ -79,8 +79,8 @@ class LSTM(_Recurrent):
     """A long short-term memory, with the leaves of `RNN` and the gates i, f, g, o side by side.
 
     `c = σ(f) c + σ(i) activation(g)`, and `h = σ(o) activation(c)`. Each gate is initialised as a
-    layer of its own. `forget_bias` is where the bias of f starts; it is stored in `bias`, so it has
-    no effect once `bias_init` is given.
+    layer of its own. `forget_bias` is where the bias of f starts, in place of a `bias_init`. Left
+    out, it is 1 unless a rule says otherwise.
 
     >>> jx.init(jx.LSTM(4, 1), jax.random.key(0))["bias"].tolist()
     [0.0, 1.0, 0.0, 0.0]
@@ -88,10 +88,10 @@ class LSTM(_Recurrent):
 
     _gates, _states = 4, 2
 
-    forget_bias: Scalar = leaf(default=1.0, check=checks.finite, kw_only=True)
+    forget_bias: Scalar | None = leaf(default=None, check=checks.finite, kw_only=True)
 
     def check(self) -> None:
-        is_set = isinstance(self.forget_bias, float) and self.forget_bias not in (0, 1)
+        is_set = isinstance(self.forget_bias, float) and self.forget_bias != 0
         if is_set and (self.bias_init is not None or not self.use_bias):
             raise ValueError(
                 f"forget_bias is {self.forget_bias}, but only the default bias holds it; "
@@ -99,7 +99,10 @@ class LSTM(_Recurrent):
             )
 
     def _bias_of(self, kernel: Param) -> Param:
-        return super()._bias_of(kernel).replace(default_init=per_gate((0, self.forget_bias, 0, 0)))
+        bias = super()._bias_of(kernel)
+        if self.forget_bias is None or self.bias_init is not None:
+            return bias.replace(default_init=per_gate((0, 1, 0, 0)))
+        return bias.replace(init=per_gate((0, self.forget_bias, 0, 0)))
 
     @staticmethod
     def _step(act: Act, state: State, gates: jax.Array, aside: Any) -> State:

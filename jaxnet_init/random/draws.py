@@ -13,6 +13,7 @@ from jaxnet_init.base.host import host_copy, on_host
 from jaxnet_init.base.runtime import is_eager, vector_jit, working_dtype
 from jaxnet_init.random.keys import Keys, as_key, is_counter_based
 from jaxnet_init.random.rows import ROW, Distribution, Shape, draw_in_tiles, draw_together, rows_in
+from jaxnet_init.random.shards import draw_in_shards
 from jaxnet_init.random.whole import map_uniform
 
 # Inside a program, sharing a tile saves compiling but costs a copy and the tile's memory.
@@ -27,17 +28,32 @@ class Draw(NamedTuple):
     shape: Shape
     dtype: np.dtype
 
+    @property
+    def has_scalar_args(self) -> bool:
+        """Whether every element has the same arguments."""
+        return not any(getattr(arg, "ndim", 0) for arg in self.args)
 
-def draw_one(key: Any, draw: Draw, sharding: Any = None) -> jax.Array:
+
+def draw_shards(key: Any, draw: Draw, sharding: Any) -> jax.Array | None:
+    """Make one array, each device its share, if the draw can be divided so."""
+    if not (draw.has_scalar_args and isinstance(sharding, jax.NamedSharding)):
+        return None
+    if draw.distribution is None:
+        return draw_in_shards(None, *draw, sharding)
+    keys = Keys.of(key)
+    return draw_in_shards(keys.words[0], *draw, sharding) if is_counter_based(keys.impl) else None
+
+
+def draw_one(key: Any, draw: Draw) -> jax.Array:
     """Make one array. A constant ignores `key`."""
     if draw.distribution is None:
-        if sharding is None and on_host(*draw.args):
+        if on_host(*draw.args):
             return jax.device_put(_host_constant(draw))
         value = jnp.asarray(draw.args[0], working_dtype(draw.dtype)).astype(draw.dtype)
-        return jnp.array(jnp.broadcast_to(value, draw.shape, out_sharding=sharding))
-    if sharding is None and is_eager() and (keys := Keys.of(key)).on_host:
+        return jnp.array(jnp.broadcast_to(value, draw.shape))
+    if is_eager() and (keys := Keys.of(key)).on_host:
         return draw_many(keys, [draw])[0]
-    return _whole(as_key(key), draw.distribution, draw.args, draw.shape, draw.dtype, sharding)
+    return _whole(as_key(key), draw.distribution, draw.args, draw.shape, draw.dtype)
 
 
 def draw_many(keys: Keys, draws: Sequence[Draw]) -> list[jax.Array]:
@@ -70,29 +86,26 @@ def _sharing_a_program(
     rows_left = math.inf if keys.on_host else _MOST_SHARED_ROWS
     if is_counter_based(keys.impl):
         for index, draw in sorted(enumerate(draws), key=lambda item: rows_in(item[1].shape)):
-            if draw.distribution is None or any(getattr(arg, "ndim", 0) for arg in draw.args):
+            if draw.distribution is None or not draw.has_scalar_args:
                 continue
             if (rows_left := rows_left - rows_in(draw.shape)) >= 0:
                 groups[draw.distribution, draw.dtype].append(index)
     return groups
 
 
-@vector_jit("distribution", "shape", "dtype", "sharding")
+@vector_jit("distribution", "shape", "dtype")
 def _whole(
     key: jax.Array,
     distribution: Distribution,
     args: tuple[Any, ...],
     shape: Shape,
     dtype: np.dtype,
-    sharding: Any = None,
 ) -> jax.Array:
     working = working_dtype(dtype)
     args = tuple(jnp.asarray(arg, working) for arg in args)
     if not any(arg.ndim for arg in args):
-        return map_uniform(
-            lambda u: distribution(u, *args).astype(dtype), key, shape, working, sharding
-        )
-    u = map_uniform(lambda u: u, key, shape, working, sharding)
+        return map_uniform(lambda u: distribution(u, *args).astype(dtype), key, shape, working)
+    u = map_uniform(lambda u: u, key, shape, working)
     return distribution(u, *(jnp.broadcast_to(arg, shape) for arg in args)).astype(dtype)
 
 

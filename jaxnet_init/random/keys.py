@@ -11,6 +11,7 @@ from jax.extend.random import threefry_2x32
 
 from jaxnet_init.base.checks import brief
 from jaxnet_init.base.host import home_of, on_host
+from jaxnet_init.base.runtime import is_eager
 from jaxnet_init.random.threefry import threefry
 
 _THREEFRY = "threefry2x32"
@@ -77,6 +78,11 @@ class Keys:
     def on_host(self) -> bool:
         """Whether the words are in NumPy."""
         return isinstance(self.words, np.ndarray)
+
+    def anywhere(self) -> Self:
+        """The same keys, tied to no device."""
+        words = np.asarray(self.words) if is_eager() else self.words
+        return dataclasses.replace(self, words=words, device=None)
 
     def take(self, rows: Sequence[int]) -> Self:
         """The batch of these rows."""

@@ -4,9 +4,11 @@ On CPU, JAX lowers its 20 rounds as a loop, which XLA neither fuses nor vectoris
 straight through, they give the same bits and fuse with whatever uses them.
 """
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -25,6 +27,20 @@ def threefry(key0: Any, key1: Any, high: Any, low: Any) -> tuple[Any, Any]:
         a = a + schedule[step % 3]
         b = b + (schedule[(step + 1) % 3] + np.uint32(step))
     return a, b
+
+
+def counters(
+    block: tuple[int, ...], shape: tuple[int, ...], kind: Any, sharding: Any = None
+) -> jax.Array:
+    """The row-major indices in `shape` of its leading block.
+
+    They are built axis by axis, so that a device makes only its share.
+    """
+    indices = jnp.zeros(block, kind, out_sharding=sharding)
+    for axis in range(len(block)):
+        index = lax.broadcasted_iota(kind, block, axis, out_sharding=sharding)
+        indices = indices + index * kind(math.prod(shape[axis + 1 :]))
+    return indices
 
 
 def unit_floats(key0: Any, key1: Any, high: Any, low: Any, dtype: np.dtype) -> jax.Array:

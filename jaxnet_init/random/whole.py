@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxnet_init.random.keys import is_counter_based
-from jaxnet_init.random.threefry import unit_floats
+from jaxnet_init.random.threefry import counters, unit_floats
 
 # XLA's CPU backend vectorises along the last axis only, and not at all if it splits that axis
 # unevenly between threads. Other arrays are drawn as rows of `_ROW` and reshaped.
@@ -40,8 +40,8 @@ def map_uniform(
         key0, key1 = jax.random.key_data(key)
 
         def draw(shape: tuple[int, ...]) -> jax.Array:
-            counters = _counters(shape, _explicit(sharding))
-            return function(unit_floats(key0, key1, np.uint32(0), counters, dtype))
+            indices = counters(shape, shape, np.uint32, _explicit(sharding))
+            return function(unit_floats(key0, key1, np.uint32(0), indices, dtype))
 
         if _explicit(sharding) is not None or _spans_devices(sharding):
             return draw(shape)
@@ -69,15 +69,6 @@ def materialised(compute: Callable[[], jax.Array]) -> jax.Array:
     traced = jax.jit(compute)
     result = traced.eval_shape()
     return lax.cond(lax.optimization_barrier(np.True_), traced, lambda: jnp.zeros_like(result))
-
-
-def _counters(shape: tuple[int, ...], sharding: Any) -> jax.Array:
-    """Each element's row-major index, built axis by axis so that a device makes only its share."""
-    counters = jnp.zeros(shape, np.uint32, out_sharding=sharding)
-    for axis in range(len(shape)):
-        index = lax.broadcasted_iota(np.uint32, shape, axis, out_sharding=sharding)
-        counters = counters + index * np.uint32(math.prod(shape[axis + 1 :]))
-    return counters
 
 
 def _vectorises(shape: tuple[int, ...]) -> bool:

@@ -19,10 +19,19 @@ LINES = Path(__file__).with_name("format_1.jsonl").read_text(encoding="utf-8").s
 STORED = [json.loads(line) for line in LINES]
 
 
+def holds(new, old):
+    """Whether `new` has all that `old` has. A later release may add fields."""
+    if isinstance(old, dict):
+        return all(holds(new[name], value) for name, value in old.items())
+    if isinstance(old, list):
+        return all(holds(*pair) for pair in zip(new, old, strict=True))
+    return new == old
+
+
 @pytest.mark.parametrize("stored", STORED, ids=lambda stored: stored["config"]["type"])
 def test_configs_paths_flat_order_and_values(stored):
     spec = jx.from_config(stored["config"])
-    assert jx.to_config(spec) == stored["config"]
+    assert holds(jx.to_config(spec), stored["config"])
     assert sorted(by_path(jx.init_state(spec))) == stored["state"]
     params = jx.init(spec, jax.random.key(0))
     shapes = {path: list(array.shape) for path, array in by_path(params).items()}

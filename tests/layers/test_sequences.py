@@ -54,6 +54,12 @@ def test_attention_is_flaxs(causal, use_bias):
     assert_like_flax(spec, linen.MultiHeadAttention(2, use_bias=use_bias), X, mask=mask)
 
 
+def test_attention_declares_each_kernel_before_its_bias():
+    assert jx.param_keys(jx.MultiHeadAttention(8, 2)) == [
+        f"{part}/{leaf}" for part in ("query", "key", "value", "out") for leaf in ("kernel", "bias")
+    ]
+
+
 def test_attention_dropout_is_unbiased_and_only_in_training(key):
     plain, spec = jx.MultiHeadAttention(8, 2), jx.MultiHeadAttention(8, 2, dropout_rate=0.3)
     params = jx.init(spec, key)

@@ -15,10 +15,7 @@ STEM = jx.Sequential(jx.Dense(4, 4), jx.BatchNorm(4), jx.Dropout(0.5), name="ste
 NET = jx.Sequential(jx.Frozen(STEM), jx.Dense(4, 2, name="head"))
 
 
-@pytest.fixture(autouse=True)
-def optaxs_settings():
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
+pytestmark = pytest.mark.usefixtures("users_settings")
 
 
 def stepped(spec, tx, params, grads):

@@ -1,0 +1,116 @@
+"""Choosing parameters by path, role and layer."""
+
+import fnmatch
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import suggest
+from jaxnet_init.base.values import Value, static
+from jaxnet_init.core.outline import Site
+from jaxnet_init.core.param import ROLES
+from jaxnet_init.core.spec import Layer
+
+Choice = TypeVar("Choice")
+
+
+def _one_or_more(check: checks.Check) -> checks.Check:
+    def check_each(value: Any, name: str) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(check(item, f"an item of {name}") for item in value)
+        return check(value, name)
+
+    return check_each
+
+
+def _as_layer_class(value: Any, name: str) -> type:
+    if not (isinstance(value, type) and issubclass(value, Layer)):
+        raise TypeError(f"{name} is {checks.brief(value)}; pass a layer's class, such as jx.Dense")
+    return value
+
+
+def path_matches(glob: str, path: str) -> bool:
+    """Whether a glob covers the whole path. `*` crosses `/`, and `*/` may stand for nothing."""
+    candidates = (path, f"/{path}") if glob.startswith("*/") else (path,)
+    return glob == path or any(fnmatch.fnmatchcase(each, glob) for each in candidates)
+
+
+class select(Value):
+    """The parameters that meet every condition given. A tuple means any of its items.
+
+    Attributes:
+        path: a glob over the whole path, in which `*` crosses `/`. A glob alone is a selector too.
+        role: `"weight"`, `"bias"`, `"scale"`, `"embedding"` or `"statistic"`.
+        layer: the class of the layer that declares the parameter, or a base class of it.
+
+    >>> rules = {jx.select(role="bias", layer=jx.Dense): jx.initializers.ones}
+    >>> net = jx.WithInit(jx.Sequential(jx.Dense(2, 2), jx.LayerNorm(2)), rules)
+    >>> [param.init for param in jx.describe(net).values()]
+    [lecun_normal(), ones, ones, zeros]
+    """
+
+    path: Any = static(default=None, check=_one_or_more(checks.text))
+    role: Any = static(default=None, check=_one_or_more(checks.one_of(ROLES)))
+    layer: Any = static(default=None, check=_one_or_more(_as_layer_class))
+
+    def matches(self, site: Site) -> bool:
+        """Whether this parameter is selected."""
+        return (
+            _any(self.role, lambda role: role == site.param.role)
+            and _any(self.layer, lambda layer: isinstance(site.layer, layer))
+            and _any(self.path, lambda glob: path_matches(glob, site.path))
+        )
+
+
+def _any(options: Any, test: Callable[[Any], bool]) -> bool:
+    return options is None or any(map(test, options if isinstance(options, tuple) else [options]))
+
+
+def as_selector(value: Any, name: str) -> select:
+    """Check a glob or a `select`."""
+    if not isinstance(value, str | select):
+        raise TypeError(
+            f"{name} is {checks.brief(value)}; pass a glob such as '*/kernel', or jx.select(...)"
+        )
+    return select(value) if isinstance(value, str) else value
+
+
+def as_selectors(value: Any, name: str) -> tuple[select, ...]:
+    """One selector or several."""
+    items = value if isinstance(value, tuple | list) else [value]
+    return tuple(as_selector(item, f"an item of {name}") for item in items)
+
+
+def by_selector(check: checks.Check) -> checks.Check:
+    """Check `{selector: choice}`, and return it as pairs, whose order `jit` keeps."""
+    return checks.pairs(as_selector, check)
+
+
+def last_matches(
+    rules: Sequence[tuple[select, Choice]], sites: Sequence[Site], name: str
+) -> dict[str, Choice]:
+    """By path, the choice of the last rule that matches. One that matches nothing is an error."""
+    chosen = {}
+    for selector, choice in rules:
+        if not (paths := [site.path for site in sites if selector.matches(site)]):
+            raise ValueError(
+                f"{shown(selector)} in {name} matches no parameter; {_repair(selector, sites)}"
+            )
+        chosen.update(dict.fromkeys(paths, choice))
+    return chosen
+
+
+def shown(selector: select) -> str:
+    """A selector as it is typed."""
+    is_glob = isinstance(selector.path, str) and selector == select(selector.path)
+    return repr(selector.path if is_glob else selector)
+
+
+def _repair(selector: select, sites: Sequence[Site]) -> str:
+    paths = [site.path for site in sites]
+    glob = selector.path if isinstance(selector.path, str) else ""
+    if any(path_matches(glob, path) for path in paths):
+        return "its path does, so check its role and layer"
+    wider = [f"{glob}/*", f"*/{glob}", f"*/{glob}/*"] if glob else []
+    fitting = [each for each in wider if any(path_matches(each, path) for path in paths)]
+    return f"did you mean {fitting[0]!r}?" if fitting else suggest(glob, paths)

@@ -1,0 +1,118 @@
+"""Values that come from the user, on their way to the devices that hold them."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.host import copy_into, home_of, host_buffer, on_host
+from jaxnet_init.base.runtime import is_eager
+from jaxnet_init.base.shards import place
+from jaxnet_init.base.values import HeldFunction, leaf
+from jaxnet_init.initializers.protocol import Initializer
+from jaxnet_init.initializers.target import Target
+
+# An index on leading axes, and the values there.
+Piece = tuple[tuple[int, ...], Any]
+
+
+class Given(Initializer):
+    """Copies values in, one piece at a time. Host arrays go straight to their shards."""
+
+    def pieces(self, target: Target) -> Iterator[Piece]:
+        """The whole array under the empty index, or each slice of the stack in order."""
+        raise NotImplementedError
+
+    def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
+        return self._fill_shards(key, target, None)
+
+    def _owns_pieces(self) -> bool:
+        """Whether nothing else holds the arrays, so that one may become a parameter as it is."""
+        return False
+
+    def _fill_shards(self, key: jax.Array, target: Target, sharding: Sharding | None) -> jax.Array:
+        pieces = (_checked(piece, target) for piece in self.pieces(target))
+        index, values = first = next(pieces)
+        pieces_again = itertools.chain([first], pieces)
+        if not (isinstance(values, np.ndarray) or on_host(values)):
+            slices = [jnp.asarray(values, target.dtype) for _, values in pieces_again]
+            array = jnp.array(slices).reshape(target.shape)
+        elif sharding is not None and is_eager():
+            regions = sharding.addressable_devices_indices_map(target.shape)
+            buffers = _fill(list(regions.values()), pieces_again, target)
+            with jax.set_mesh(None):
+                shares = jax.device_put(buffers, list(regions))
+            return jax.make_array_from_single_device_arrays(target.shape, sharding, shares)
+        elif self._owns_pieces() and not index and _is_ready(values, target):
+            array = jax.device_put(values)
+        else:
+            whole = (slice(None),) * len(target.shape)
+            array = jax.device_put(_fill([whole], pieces_again, target)[0], home_of(values))
+        return array if sharding is None else place(array, sharding)
+
+
+def _is_ready(values: np.ndarray, target: Target) -> bool:
+    return bool(values.dtype == target.dtype and values.flags.c_contiguous)
+
+
+def _fill(regions: list[Any], pieces: Iterable[Piece], target: Target) -> list[np.ndarray]:
+    """A host buffer for each region, which is a slice on every axis."""
+    spans = [[range(n)[cut] for n, cut in zip(target.shape, each, strict=True)] for each in regions]
+    buffers = [host_buffer([len(span) for span in each], target.dtype) for each in spans]
+    for index, values in pieces:
+        for buffer, region, each in zip(buffers, regions, spans, strict=True):
+            within = [span.index(at) for at, span in zip(index, each, strict=False) if at in span]
+            if len(within) == len(index):
+                copy_into(buffer[*within, ...], np.asarray(values)[*region[len(index) :], ...])
+    return buffers
+
+
+def _checked(piece: Piece, target: Target) -> Piece:
+    index, values = piece
+    if values.shape != (shape := target.shape[len(index) :]):
+        repair = "transpose it" if values.shape[::-1] == shape else "supply that shape"
+        raise ValueError(
+            f"the supplied array has shape {values.shape}, but {shape} is needed; {repair}"
+        )
+    if _kind(values.dtype) > _kind(target.dtype):
+        raise TypeError(
+            f"the supplied array is {values.dtype}, which {target.dtype} cannot hold; "
+            "convert it, or change the parameter's dtype"
+        )
+    return piece
+
+
+def _kind(dtype: np.dtype) -> int:
+    """Bools, integers, floats and complex numbers, in the order in which each holds the last."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return [jnp.issubdtype(dtype, kind) for kind in kinds].index(True)
+
+
+def _as_source(value: Any, name: str) -> Any:
+    if isinstance(value, HeldFunction):
+        return value
+    return HeldFunction(value) if callable(value) else checks.numbers(value, name)
+
+
+class supplied(Given):
+    """Use these very values: an array, or a function without arguments that returns one.
+
+    The shape must match exactly, stacked axes included; nothing is broadcast. A function runs only
+    when values are needed. Each init makes its own copy, cast to the parameter's dtype.
+
+    >>> spec = jx.Dense(2, 2, kernel_init=jx.initializers.supplied(np.eye(2)))
+    >>> jx.init(spec, jax.random.key(0))["kernel"].tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
+
+    source: Any = leaf(check=_as_source)
+
+    def pieces(self, target: Target) -> Iterator[Piece]:
+        source = self.source
+        source = source.function() if isinstance(source, HeldFunction) else source
+        yield (), checks.numbers(source, "the supplied value")

@@ -1,0 +1,18 @@
+"""Whole-model initialisation schemes, and `WithInit`, which applies them and users' own rules."""
+
+from jaxnet_init.presets.libraries import dl4j, flax, keras, torch
+from jaxnet_init.presets.papers import critical, fixup, gpt2, he, self_normalizing
+from jaxnet_init.presets.protocol import Preset
+
+__all__ = [
+    "Preset",
+    "critical",
+    "dl4j",
+    "fixup",
+    "flax",
+    "gpt2",
+    "he",
+    "keras",
+    "self_normalizing",
+    "torch",
+]

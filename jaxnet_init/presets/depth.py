@@ -1,0 +1,61 @@
+"""How a network's weight layers are arranged: its depth, and its residual branches."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxnet_init.containers.bidirectional import Bidirectional
+from jaxnet_init.containers.branches import Parallel, Residual
+from jaxnet_init.containers.repeat import Repeat
+from jaxnet_init.core.outline import Node
+from jaxnet_init.core.param import Param
+from jaxnet_init.core.paths import join
+from jaxnet_init.layers.attention import MultiHeadAttention
+from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
+
+
+class Chain(NamedTuple):
+    """The weight layers that a signal crosses in turn, and the paths of the last ones."""
+
+    depth: int
+    last: list[str]
+
+
+class Branch(NamedTuple):
+    """The body of a `Residual`, and how many copies of it `Repeat` makes."""
+
+    path: str
+    chain: Chain
+    copies: int
+
+
+def chain(node: Node, path: str = "") -> Chain:
+    """Follow the signal through a node. A stack or a recurrence has no last layer of its own."""
+    spec = node.spec
+    if node.wrappers:
+        inner = chain(node.children[""], path)
+        return Chain(inner.depth * spec.n, []) if isinstance(spec, Repeat) else inner
+    if isinstance(spec, Param):
+        return Chain(1, [path]) if spec.role == "weight" else Chain(0, [])
+    if isinstance(spec, MultiHeadAttention):
+        return Chain(2, [join(path, "out/kernel")])
+    if isinstance(spec, RNN | LSTM | GRU):
+        return Chain(1, [])
+    parts = [chain(child, join(path, name)) for name, child in node.children.items()]
+    if not (parts := [part for part in parts if part.depth]):
+        return Chain(0, [])
+    if isinstance(spec, Residual | Parallel | Bidirectional):
+        is_sum = not isinstance(spec, Residual) and spec.merge != "mul"
+        lasts = [path for part in parts for path in part.last] if is_sum else []
+        return Chain(max(part.depth for part in parts), lasts)
+    return Chain(sum(part.depth for part in parts), parts[-1].last)
+
+
+def branches(node: Node, path: str = "", copies: int = 1) -> Iterator[Branch]:
+    """Every residual branch that has weights, outer ones first."""
+    if isinstance(node.spec, Residual):
+        body = join(path, "body")
+        if (inside := chain(node.children["body"], body)).depth:
+            yield Branch(body, inside, copies)
+    copies *= node.spec.n if isinstance(node.spec, Repeat) else 1
+    for name, child in node.children.items():
+        yield from branches(child, join(path, name), copies)

@@ -1,0 +1,35 @@
+"""What a preset is."""
+
+from collections.abc import Callable
+
+from jaxnet_init.base.values import Value
+from jaxnet_init.core.outline import Node, Site
+from jaxnet_init.initializers.protocol import Initializer
+
+Chooser = Callable[[Site], Initializer | None]
+
+
+class Preset(Value):
+    """Subclass this for a scheme of your own, and write `choose`.
+
+    >>> class small_biases(jx.presets.Preset):
+    ...     def choose(self, site):
+    ...         return jx.initializers.constant(0.5) if site.param.role == "bias" else None
+    >>> jx.init(jx.WithInit(jx.Dense(1, 1), small_biases()), jax.random.key(0))["bias"].tolist()
+    [0.5]
+    """
+
+    def choose(self, site: Site) -> Initializer | None:
+        """The initializer for one parameter, or None to leave it to outer rules and defaults.
+
+        `site` has its `path`, its `param`, the `layer` that declares it, and its `name` there.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define choose(self, site)")
+
+    def _chooser(self, network: Node) -> Chooser:
+        """`choose`, for a preset that has to see the whole network first."""
+        return self.choose
+
+    def __repr__(self) -> str:
+        is_built_in = type(self).__module__.startswith(f"{__package__}.")
+        return "presets." * is_built_in + super().__repr__()

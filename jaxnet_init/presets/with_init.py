@@ -1,0 +1,78 @@
+"""Change how a whole model starts."""
+
+import functools
+from typing import Any
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import located
+from jaxnet_init.base.values import leaf
+from jaxnet_init.core.outline import Inits, Node, Site, Table, walk
+from jaxnet_init.core.selectors import by_selector, last_matches, shown
+from jaxnet_init.core.spec import Wrapper
+from jaxnet_init.initializers.protocol import as_initializer
+from jaxnet_init.presets.protocol import Preset
+
+
+def _as_choice(value: Any, name: str) -> Any:
+    if isinstance(value, type) and issubclass(value, Preset):
+        raise TypeError(f"{name} is {value.__name__} itself; call it: {value.__name__}(...)")
+    return value if isinstance(value, Preset) else as_initializer(value, name)
+
+
+def _as_rules(value: Any, name: str) -> Any:
+    if isinstance(value, Preset | type):
+        return _as_choice(value, name)
+    if callable(value):
+        raise TypeError(
+            f"{name} is {checks.brief(value)}; say where it applies, as in {{'*/kernel': ...}}"
+        )
+    return by_selector(_as_choice)(value, name)
+
+
+class WithInit(Wrapper):
+    """Choose initializers for a spec, by `{selector: initializer or preset}` or by one preset.
+
+    The nearest setting wins: a layer's own argument, then inner rules, then outer ones. Within one
+    mapping the last match wins. Paths are those within the wrapped spec, and statistics are left
+    alone. A rule that matches no parameter is an error.
+
+    >>> net = jx.Sequential(jx.Dense(4, 4), jx.Dense(4, 2, name="head"))
+    >>> rules = {"*/kernel": jx.initializers.he_normal(), "head/*": jx.initializers.zeros}
+    >>> [param.init for param in jx.describe(jx.WithInit(net, rules)).values()]
+    [he_normal(), zeros, zeros, zeros]
+    """
+
+    rules: Any = leaf(check=_as_rules)
+
+    def check(self) -> None:
+        if not isinstance(self.rules, Preset):
+            last_matches(self.rules, _drawn_sites(walk(self.layer)), "rules")
+
+    def _with_inits(self, inner: Node, inits: Inits) -> Table:
+        sites, table = _drawn_sites(inner), dict(inner.table)
+        if isinstance(self.rules, Preset):
+            choices, positions = [self.rules], {site.path: 0 for site in sites}
+        else:
+            choices = [choice for _, choice in self.rules]
+            numbered = [(selector, index) for index, (selector, _) in enumerate(self.rules)]
+            positions = last_matches(numbered, sites, "rules")
+        chooser = functools.cache(lambda position: choices[position]._chooser(inner))
+        for site in sites:
+            if site.param.init is None and site.path in positions:
+                init = choices[position := positions[site.path]]
+                if isinstance(init, Preset):
+                    choose = chooser(position)
+                    with located(site.path or "Param"):
+                        init = checks.optional(as_initializer)(choose(site), "the preset's choice")
+                table[site.path] = site.param._unchecked(init=init)
+        return table
+
+    def _arguments(self, skip: str | None = None) -> list[str]:
+        if isinstance(self.rules, Preset):
+            return super()._arguments()
+        rules = ", ".join(f"{shown(selector)}: {choice!r}" for selector, choice in self.rules)
+        return [repr(self.layer), f"{{{rules}}}"]
+
+
+def _drawn_sites(node: Node) -> list[Site]:
+    return [s for s in node.sites() if s.param.role != "statistic" and s.param.tie is None]

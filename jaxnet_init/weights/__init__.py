@@ -1,0 +1,1 @@
+"""Pretrained weights: reading sources, naming their tensors, and converting their layouts."""

@@ -1,0 +1,52 @@
+"""Flax's names. Its layouts are this library's, except in recurrent cells."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jaxnet_init.core.outline import Site
+from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
+from jaxnet_init.weights.names import Prefixes, dotted
+from jaxnet_init.weights.recipe import Recipe, numpy_for, side_by_side
+
+
+def flax_recipes(site: Site, names: Prefixes) -> Iterator[Recipe]:
+    """The ways in which Linen's variables or NNX's state may hold one slice of this parameter."""
+    leaf = site.path.rpartition("/")[2]
+    recipes = [Recipe({names.own or dotted(names.part, leaf): site.param.slice_shape})]
+    if isinstance(site.layer, RNN | LSTM | GRU) and names.own is None:
+        prefix = names.layer
+        if names.direction:
+            prefix = re.sub(rf"\b{names.direction}$", r"\g<0>_rnn", prefix)
+        for cell in (dotted(prefix, "cell"), prefix):
+            recipes += [_under(cell, recipe) for recipe in _cells(site.layer, site, leaf)]
+    collection = "batch_stats" if site.param.role == "statistic" else "params"
+    for recipe in recipes:
+        yield recipe
+        yield _under(collection, recipe)
+
+
+def _under(prefix: str, recipe: Recipe) -> Recipe:
+    return recipe._replace(needs={dotted(prefix, k): shape for k, shape in recipe.needs.items()})
+
+
+def _cells(layer: RNN | LSTM | GRU, site: Site, leaf: str) -> Iterator[Recipe]:
+    """A dense layer for each gate, or as in NNX one for all."""
+    shape, is_lstm = site.param.slice_shape, isinstance(layer, LSTM)
+    if leaf == "recurrent_bias":
+        yield Recipe({"hn.bias": shape})
+        yield Recipe({"dense_h.kernel": (layer.hidden, 3 * layer.hidden)}, _no_recurrent_bias)
+        return
+    side = "h" if leaf == "recurrent_kernel" or (leaf == "bias" and is_lstm) else "i"
+    tensor = "bias" if leaf == "bias" else "kernel"
+    gates = "ifgo" if is_lstm else "rzn" if isinstance(layer, GRU) else [""]
+    names = [f"{side}{gate}" for gate in gates]
+    for spelling in (names, [f"{name}_" if name == "if" else name for name in names]):
+        needs = {f"{name}.{tensor}": (*shape[:-1], layer.hidden) for name in spelling}
+        yield Recipe(needs, side_by_side)
+    yield Recipe({f"dense_{side}.{tensor}": shape})
+
+
+def _no_recurrent_bias(kernel: Any) -> Any:
+    """NNX's GRU, known by its fused kernel, has none."""
+    return numpy_for(kernel).zeros(len(kernel), kernel.dtype)

@@ -1,0 +1,79 @@
+"""Sources of tensors, listed by name and shape without reading their values."""
+
+import contextlib
+import functools
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.values import HeldFunction, HeldPath
+from jaxnet_init.core.paths import check_nesting
+
+
+class Tensor(NamedTuple):
+    """One tensor of a source. Only a lazy mapping leaves `shape` and `dtype` unknown."""
+
+    name: str
+    read: Callable[[], Any]
+    shape: tuple[int, ...] | None = None
+    dtype: Any = None
+
+
+def canonical(name: str) -> str:
+    """A tensor's name for comparing, since `.` and `/` mean the same."""
+    return name.replace("/", ".")
+
+
+def as_source(value: Any, name: str) -> Any:
+    """A file's name, or a flat dict whose arrays are leaves."""
+    if isinstance(value, HeldPath):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return HeldPath(os.fspath(value))
+    if not isinstance(value, Mapping):
+        repair = (
+            "its state_dict()" if hasattr(value, "state_dict") else "a mapping or a file's name"
+        )
+        raise TypeError(f"{name} is {checks.brief(value)}; pass {repair}")
+    flat: dict[str, Any] = {}
+    for key, item in _flatten(value, "", 0):
+        if flat.setdefault(key, item) is not item:
+            raise ValueError(f"{name} has two tensors called {key!r}; drop one")
+    return flat
+
+
+def _flatten(mapping: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    check_nesting(depth)
+    for key in mapping:
+        name = f"{prefix}{key}"
+        if not isinstance(mapping, dict) and set(str(key)) & set("./"):
+            # Reading may be costly, and such a key is a whole name.
+            yield name, HeldFunction(functools.partial(operator.getitem, mapping, key))
+        elif isinstance(item := mapping[key], Mapping):
+            yield from _flatten(item, f"{name}/", depth + 1)
+        elif isinstance(item, HeldFunction):
+            yield name, item
+        else:
+            with contextlib.suppress(TypeError):  # a checkpoint may also hold notes
+                yield name, _as_array(item, name)
+
+
+def _as_array(value: Any, name: str) -> Any:
+    boxed = [] if isinstance(value, list | tuple) else jax.tree.leaves(value)  # as Flax does
+    return checks.numbers(boxed[0] if len(boxed) == 1 else value, repr(name))
+
+
+def tensors_in(mapping: Mapping[str, Any]) -> Iterator[Tensor]:
+    """The tensors of a dict from `as_source`."""
+
+    def read(name: str) -> Any:
+        item = mapping[name]
+        return _as_array(item.function(), name) if isinstance(item, HeldFunction) else item
+
+    for name, item in mapping.items():
+        known = () if isinstance(item, HeldFunction) else (item.shape, item.dtype)
+        yield Tensor(name, functools.partial(read, name), *known)
