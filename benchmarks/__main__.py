@@ -28,7 +28,15 @@ BENCHMARKS = {
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))
-names = parser.parse_args().names or list(BENCHMARKS)
+parser.add_argument(
+    "--touch-memory",
+    action="store_true",
+    help="before each first call, fill and free 1 GB: a virtual machine may have handed its free "
+    "pages back to the host. Peak memory is then not measured",
+)
+options = parser.parse_args()
+names = options.names or list(BENCHMARKS)
+os.environ["TOUCH_MEMORY"] = "1" if options.touch_memory else ""
 if unknown := set(names) - set(BENCHMARKS):
     parser.error(f"no benchmark is called {min(unknown)!r}; choose from {', '.join(BENCHMARKS)}")
 

@@ -5,8 +5,11 @@ call returns a list of arrays.
 """
 
 import json
+import os
 import sys
 import time
+
+import numpy as np
 
 from benchmarks import workloads
 
@@ -20,8 +23,10 @@ def _memory(field: str) -> int:
 def main(workload: str, arguments: str) -> None:
     start = time.perf_counter()
     call = getattr(workloads, workload)(**json.loads(arguments))
+    if touched := os.environ.get("TOUCH_MEMORY"):
+        np.ones(2**30, np.uint8)
     ready = time.perf_counter()
-    idle = _memory("VmRSS") if sys.platform == "linux" else 0
+    idle = _memory("VmRSS") if sys.platform == "linux" and not touched else 0
     arrays = [getattr(array, "block_until_ready", lambda a=array: a)() for array in call()]
     result = {"start": ready - start, "call": time.perf_counter() - ready}
     if idle:

@@ -71,7 +71,7 @@ def memory() -> None:
             workloads.ours, shapes=workloads.NETWORKS[network], jit=library != OURS
         )
         if "peak" not in run:
-            print("  measured on Linux only")
+            print("  measured on Linux only, and without --touch-memory")
             return
         peak, size = run["peak"] / 1e6, run["bytes"] / 1e6
         limit = 1.1 * size + 100

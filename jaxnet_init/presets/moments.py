@@ -50,7 +50,12 @@ def _mean_square(function: Callable[[Any], Any], variance: float) -> tuple[float
     z = points * math.sqrt(variance)
     with jax.core.eval_context(), jax.enable_x64(True):
         inputs = jax.device_put((z, np.append(20.0, z[1:])))
-        values, shifted = (np.asarray(function(each)) for each in inputs)
+        try:
+            values, shifted = (np.asarray(function(each)) for each in inputs)
+        except jax.errors.UnexpectedTracerError as error:
+            raise TypeError(
+                "the activation depends on a traced value; give it Python numbers, outside jit"
+            ) from error
     if values.shape != points.shape or not np.array_equal(values[1:], shifted[1:], equal_nan=True):
         raise ValueError("the activation mixes its inputs; pass an elementwise function")
     if not 0 < (mean := float(weights @ np.square(values, dtype=float))) < math.inf:

@@ -139,15 +139,16 @@ def _shape_and_dtype(header: Any) -> tuple[tuple[int, ...], str]:
 
 def _npz(path: Path) -> list[Tensor]:
     def read(entry: str) -> np.ndarray:
-        with _reading(path), zipfile.ZipFile(path) as archive, archive.open(entry) as file:
+        with _reading(path), archive.open(entry) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
-    def tensor(archive: zipfile.ZipFile, entry: str) -> Tensor:
+    def tensor(entry: str) -> Tensor:
         with archive.open(entry) as file:
             version = np.lib.format.read_magic(file)
             parsers = (np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0)
             shape, _, dtype = parsers[version != (1, 0)](file)
         return Tensor(entry.removesuffix(".npy"), functools.partial(read, entry), shape, dtype)
 
-    with _reading(path), zipfile.ZipFile(path) as archive:
-        return [tensor(archive, entry) for entry in archive.namelist()]
+    with _reading(path):
+        archive = zipfile.ZipFile(path)  # open for as long as its tensors are held
+        return [tensor(entry) for entry in archive.namelist()]

@@ -17,7 +17,7 @@ from jaxnet_init.weights.files import tensors_in_file
 from jaxnet_init.weights.flax_layout import flax_recipes
 from jaxnet_init.weights.matching import Catalogue, Layout, Match
 from jaxnet_init.weights.names import Prefixes, Renames, dotted, prefixes_of
-from jaxnet_init.weights.pitfalls import pitfalls
+from jaxnet_init.weights.pitfalls import FOREIGN_LEAVES, pitfalls
 from jaxnet_init.weights.recipe import Recipe
 from jaxnet_init.weights.sources import tensors_in
 from jaxnet_init.weights.torch_layout import LEAVES, gpt2_recipes, torch_recipes
@@ -48,6 +48,7 @@ class Loader:
             self._claim(site, self._find(site, layout), twins.get(site.path, []))
         for site, layout in {_layer_path(site): (site, layout) for site, layout in sites}.values():
             self._refuse_dropped_leaves(site, layout)
+            self._refuse_another_layer(site)
         problems += pitfalls(root, from_torch)
 
     def checked(self) -> dict[str, Pieces]:
@@ -115,6 +116,13 @@ class Loader:
                     self.catalogue.problems.append(
                         f"the source has {free[0]!r}, but the spec no {path}; pass {option}=True"
                     )
+
+    def _refuse_another_layer(self, site: Site) -> None:
+        if foreign := FOREIGN_LEAVES.get(type(site.layer)):
+            names = prefixes_of(self._root, site.path, self._renames)
+            name = dotted(names.at((0,) * site.param.stacked).layer, foreign[0])
+            if name in self.catalogue.tensors and name not in self.catalogue.used:
+                self.catalogue.problems.append(f"the source has {name!r}, so it is {foreign[1]}")
 
 
 def _layer_path(site: Site) -> str:

@@ -12,11 +12,24 @@ from jaxnet_init.core.selectors import path_matches
 from jaxnet_init.core.spec import Layer
 from jaxnet_init.weights.sources import canonical
 
-Renames = Sequence[tuple[str, str]]
-
 # Where a slice's index goes: as `rename` says, or after the name of its Repeat. A source that holds
 # the whole stack in one tensor has no level for the second.
 _STATED, _IMPLIED = "\0", "\1"
+
+
+class Renames:
+    """The pairs of `rename`. Plain paths are looked up, since there may be one for every layer."""
+
+    def __init__(self, pairs: Sequence[tuple[str, str]]) -> None:
+        self._prefixes = [prefix for _, prefix in pairs]
+        self._positions = {path: position for position, (path, _) in enumerate(pairs)}
+        self._globs = [path for path in self._positions if set(path) & set("*?[")]
+
+    def get(self, path: str) -> str | None:
+        """The prefix of the last pair that matches."""
+        keys = [path, *(glob for glob in self._globs if path_matches(glob, path))]
+        positions = [self._positions[key] for key in keys if key in self._positions]
+        return self._prefixes[max(positions)] if positions else None
 
 
 class Prefixes(NamedTuple):
@@ -65,7 +78,7 @@ def prefixes_of(root: Node, path: str, renames: Renames) -> Prefixes:
         if name:
             node = None if node is None else node.children.get(name)
         here, part = join(here, name), prefix
-        renamed = next((to for glob, to in reversed(renames) if path_matches(glob, here)), None)
+        renamed = renames.get(here)
         prefix = dotted(prefix, canonical(name)) if renamed is None else _renamed(renamed, prefix)
         while node is not None and node.wrappers:
             stacks += isinstance(node.spec, Repeat)

@@ -9,12 +9,20 @@ from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import Conv, ConvTranspose
 from jaxnet_init.layers.dense import Dense
 from jaxnet_init.layers.embedding import Embedding
-from jaxnet_init.layers.normalization import LayerNorm, RMSNorm
+from jaxnet_init.layers.normalization import GroupNorm, LayerNorm, RMSNorm
 from jaxnet_init.layers.pooling import AvgPool, Flatten, GlobalAvgPool, MaxPool
 from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
 
 _CHANNELS_FIRST = (Conv, ConvTranspose, MaxPool, AvgPool)
 _FEATURES_LAST = (Dense, Embedding, MultiHeadAttention, LayerNorm, RMSNorm, RNN, LSTM, GRU)
+
+# A leaf that shows the source's layer to be another, and what that one is.
+FOREIGN_LEAVES: dict[type, tuple[str, str]] = {
+    MultiHeadAttention: ("bias_k", "attention with add_bias_kv, which needs a layer of your own"),
+    RMSNorm: ("bias", "a LayerNorm; use that"),
+    LayerNorm: ("running_mean", "a BatchNorm; use that"),
+    GroupNorm: ("running_mean", "a BatchNorm; use that"),
+}
 
 # In the set that describes a signal: PyTorch would hold it channels first. Any other member is the
 # path of a Flatten that ordered it otherwise than PyTorch does.

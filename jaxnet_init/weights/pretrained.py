@@ -12,6 +12,7 @@ from jaxnet_init.core.spec import Wrapper
 from jaxnet_init.initializers.given import Given, Piece
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.weights.loading import LAYOUTS, Loader, Pieces
+from jaxnet_init.weights.names import Renames
 from jaxnet_init.weights.sources import as_source
 
 _layout_name = checks.one_of(LAYOUTS)
@@ -66,9 +67,9 @@ class Pretrained(Wrapper):
     def check(self) -> None:
         root = walk(self.layer)
         self._layouts(root)
-        paths = list(dict.fromkeys(node.path for node in root.descendants()))
+        paths = dict.fromkeys(node.path for node in root.descendants())
         for glob, _ in self.rename or ():
-            if not any(path_matches(glob, path) for path in paths):
+            if glob not in paths and not any(path_matches(glob, path) for path in paths):
                 raise ValueError(
                     f"{glob!r} in rename is no path in the spec, as its keys must be; "
                     + suggest(glob, paths)
@@ -88,7 +89,7 @@ class Pretrained(Wrapper):
         return table | {path: table[path]._unchecked(init=init) for path, init in chosen.items()}
 
     def _loader(self, root: Node) -> Loader:
-        return Loader(root, self.source, self._layouts(root), self.rename or ())
+        return Loader(root, self.source, self._layouts(root), Renames(self.rename or ()))
 
     def _layouts(self, root: Node) -> list[tuple[Site, str]]:
         """What is loaded, each with its layout."""

@@ -1,6 +1,5 @@
 """Sources of tensors, listed by name and shape without reading their values."""
 
-import contextlib
 import functools
 import operator
 import os
@@ -50,16 +49,19 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tu
     check_nesting(depth)
     for key in mapping:
         name = f"{prefix}{key}"
+        later = HeldFunction(functools.partial(operator.getitem, mapping, key))
         if not isinstance(mapping, dict) and set(str(key)) & set("./"):
             # Reading may be costly, and such a key is a whole name.
-            yield name, HeldFunction(functools.partial(operator.getitem, mapping, key))
+            yield name, later
         elif isinstance(item := mapping[key], Mapping):
             yield from _flatten(item, f"{name}/", depth + 1)
         elif isinstance(item, HeldFunction):
             yield name, item
         else:
-            with contextlib.suppress(TypeError):  # a checkpoint may also hold notes
+            try:
                 yield name, _as_array(item, name)
+            except (TypeError, ValueError):
+                yield name, later  # a checkpoint's notes are no fault unless something needs them
 
 
 def _as_array(value: Any, name: str) -> Any:

@@ -45,6 +45,8 @@ def test_gain(activation, formula):
 def test_known_gains_and_under_jit():
     assert jx.gain("selu") == pytest.approx(1)
     assert jax.jit(lambda: jx.gain("leaky_relu"))() == pytest.approx((2 / 1.0001) ** 0.5)
+    with pytest.raises(TypeError, match="depends on a traced value"):
+        jax.jit(lambda slope: jx.gain(lambda x: slope * x))(2.0)
 
 
 @pytest.mark.parametrize(

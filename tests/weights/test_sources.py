@@ -51,7 +51,7 @@ class Lazy(Mapping):
 def test_every_kind_of_source_gives_the_same(key, tmp_path):
     save_file(TENSORS, tmp_path / "w.safetensors")
     np.savez_compressed(tmp_path / "w.npz", **TENSORS)
-    expected = load(TENSORS | {"note": "epoch 3"}, key)
+    expected = load(TENSORS | {"note": "epoch 3", "history": [[1], [1, 2]]}, key)
     np.testing.assert_array_equal(expected["a/kernel"], TENSORS["a.weight"].T)
     np.testing.assert_array_equal(expected["b/kernel"], TENSORS["b.weight"].T)
     np.testing.assert_array_equal(expected["n/var"], TENSORS["n.running_var"])
@@ -163,6 +163,11 @@ def test_a_stack_is_never_broadcast_or_left_short(key):
         load({"weight": np.eye(3)}, key, stack)
     with pytest.raises(ValueError, match=r"kernel needs '1\.weight', '2\.weight'"):
         load({"0.weight": np.eye(3)}, key, stack)
+
+
+def test_an_item_that_is_no_tensor_is_an_error_only_where_needed(key):
+    with pytest.raises(TypeError, match=r"^a/bias: 'a\.bias' is 'zeros'; pass numbers"):
+        load(TENSORS | {"a.bias": "zeros"}, key)
 
 
 def test_a_lazy_mapping_is_checked_as_it_is_read(key):

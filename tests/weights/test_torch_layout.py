@@ -184,6 +184,9 @@ def test_a_flatten_of_no_image_is_accepted():
             "max_pool_0 has a stride",
         ),
         (jx.Dense(4, 4, use_bias=False), nn.Linear(4, 4), "has 'bias', .*pass use_bias=True"),
+        (jx.RMSNorm(4), nn.LayerNorm(4), "'bias', so it is a LayerNorm"),
+        (jx.GroupNorm(4, 2), nn.BatchNorm1d(4), "so it is a BatchNorm"),
+        (jx.MultiHeadAttention(4, 2), nn.MultiheadAttention(4, 2, add_bias_kv=True), "add_bias_kv"),
         (jx.LayerNorm(4, use_scale=False), nn.LayerNorm(4), "pass use_scale=True"),
         (
             jx.Repeat(jx.GRU(4, 4, use_bias=False), 2),
