@@ -37,9 +37,12 @@ def dropout() -> None:
             "PyTorch": functools.partial(torch.nn.functional.alpha_dropout, tensor, RATE, True),
             "a copy, for scale": functools.partial(jax.jit(jnp.negative), x),
         }
-        report(
-            f"Alpha dropout, {shape} float32", medians(calls, 41), targets if x.size > 1e6 else {}
-        )
+        # After another library's call, the output often lands on pages that are not mapped yet.
+        for title, in_a_row in (("after another contender", 1), ("third call in a row", 3)):
+            times = medians(calls, 41, in_a_row=in_a_row)
+            report(
+                f"Alpha dropout, {shape} float32, {title}", times, targets if x.size > 1e6 else {}
+            )
 
 
 def step() -> None:

@@ -21,13 +21,18 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def medians(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Warm each call up, then time them in turn, so that they share the machine's moods."""
+def medians(
+    calls: Mapping[str, Callable[[], Any]], rounds: int, *, in_a_row: int = 1
+) -> dict[str, float]:
+    """Warm each call up, then time them in turn, so that they share the machine's moods.
+
+    Each turn makes a call `in_a_row` times, and the last one counts.
+    """
     times: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)  # a call inherits the cache and the heap of the one before it
     for _ in range(rounds + 2):
         for name in order.sample(list(calls), len(calls)):
-            times[name].append(seconds(calls[name]))
+            times[name].append([seconds(calls[name]) for _ in range(in_a_row)][-1])
     return {name: statistics.median(samples[2:]) for name, samples in times.items()}
 
 

@@ -78,6 +78,7 @@ class TestEach:
         params, mask = jx.init(spec, key), X[..., 0] > -0.5
         expected = grads(params, X, mask)
         with jax.set_mesh(cpu_mesh(axis_type)):
+            params = jax.device_put(params, jax.P())
             sharded = grads(params, *jax.device_put((X, mask), jax.P("a")))
         chex.assert_trees_all_close(*jax.device_get((sharded, expected)), atol=1e-4)
 

@@ -85,7 +85,8 @@ def _shardings(outline: Outline, table: Table, sharding: Any) -> dict[str, Shard
     if not isinstance(sharding, Mapping):
         return dict.fromkeys(table, shards.as_sharding(sharding, "sharding"))
     rules = by_selector(shards.as_sharding)(sharding, "sharding")
-    sites = [site for site in outline.root.sites() if site.path in table]
+    # Parameters and statistics both, so that one mapping serves `init` and `init_state`.
+    sites = [site for site in outline.root.sites() if site.param.tie is None]
     chosen = last_matches(rules, sites, "sharding")
     if not rules:
         return {}

@@ -36,7 +36,7 @@ class _Convolution(Affine):
                 f"groups is {self.groups}; make it divide both in_features ({self.in_features}) "
                 f"and out_features ({self.out_features})"
             )
-        self._axes()
+        self.axes()
 
     def parts(self) -> dict[str, Param]:
         inputs, outputs = self.in_features // self.groups, self.out_features // self.groups
@@ -51,7 +51,7 @@ class _Convolution(Affine):
         )
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
-        axes = self._axes()
+        axes = self.axes()
 
         def convolve(x: jax.Array, pads: Pads) -> jax.Array:
             kernel, bias = params["kernel"], params.get("bias")
@@ -67,7 +67,8 @@ class _Convolution(Affine):
     def _dilations(self) -> Sizes:
         return tuple(windows.each_dimension(self.dilation, len(self.kernel_size), "dilation"))
 
-    def _axes(self) -> tuple[Axis, ...]:
+    def axes(self) -> tuple[Axis, ...]:
+        """The window along each dimension."""
         gaps = zip(self.kernel_size, self._dilations(), strict=True)
         spans = tuple((size - 1) * dilation + 1 for size, dilation in gaps)
         return windows.window_axes(spans, self.strides, self.padding, self._transposed)

@@ -23,17 +23,18 @@ class _Pool(Layer):
     padding: Padding = static(default="VALID", check=windows.as_padding, kw_only=True)
 
     def check(self) -> None:
-        if any(max(axis.pads(1)) >= axis.span for axis in self._axes()):
+        if any(max(axis.pads(1)) >= axis.span for axis in self.axes()):
             raise ValueError(
                 f"padding is {self.padding}, so a window of {self.window} could hold nothing else; "
                 "pad by less than the window"
             )
 
-    def _axes(self) -> tuple[Axis, ...]:
+    def axes(self) -> tuple[Axis, ...]:
+        """The window along each dimension."""
         return windows.window_axes(self.window, self.strides or self.window, self.padding)
 
     def _reduce(self, x: jax.Array, ctx: Context, combine: Any, neutral: float) -> jax.Array:
-        axes = self._axes()
+        axes = self.axes()
         window, strides = (1, *self.window, 1), (1, *(axis.stride for axis in axes), 1)
 
         def reduce(x: jax.Array, pads: Pads) -> jax.Array:
@@ -83,9 +84,10 @@ class Flatten(Layer):
     """Join all axes after the batch into one, features fastest. Masked steps give zeros.
 
     With `channels_first=True` the features are slowest, as when PyTorch flattens an image.
+    `Pretrained` asks you to state it where the order matters.
     """
 
-    channels_first: bool = static(default=False, check=checks.flag, kw_only=True)
+    channels_first: bool | None = static(default=None, check=checks.flag, kw_only=True)
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
         x = jnp.asarray(x)

@@ -64,8 +64,10 @@ def _reading(path: Path, kinds: tuple[type[Exception], ...] = _DAMAGE) -> Iterat
 
 def _index(path: Path, problems: list[str]) -> list[Tensor]:
     _require(path)
-    with _reading(path):
+    try:
         index = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{str(path)!r} is not valid JSON ({error}); mend it there") from error
     shards = index.get("weight_map") if isinstance(index, dict) else None
     if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
         raise ValueError(

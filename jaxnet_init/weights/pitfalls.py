@@ -14,7 +14,7 @@ from jaxnet_init.layers.pooling import AvgPool, Flatten, GlobalAvgPool, MaxPool
 from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
 
 _CHANNELS_FIRST = (Conv, ConvTranspose, MaxPool, AvgPool)
-_FEATURES_LAST = (Dense, Embedding, MultiHeadAttention, LayerNorm, RMSNorm, RNN, LSTM, GRU)
+_FEATURES_LAST = (Dense, Embedding, MultiHeadAttention, RNN, LSTM, GRU)
 
 # A leaf that shows the source's layer to be another, and what that one is.
 FOREIGN_LEAVES: dict[type, tuple[str, str]] = {
@@ -25,7 +25,7 @@ FOREIGN_LEAVES: dict[type, tuple[str, str]] = {
 }
 
 # In the set that describes a signal: PyTorch would hold it channels first. Any other member is the
-# path of a Flatten that ordered it otherwise than PyTorch does.
+# path of a Flatten that left its order unstated.
 _IMAGE = None
 Signal = frozenset[str | None]
 
@@ -41,12 +41,12 @@ def pitfalls(root: Node, loaded: Collection[str]) -> list[str]:
             problems.extend(_uneven_padding(spec, path))
         if path in loaded:
             problems.extend(
-                f"{path} follows {flatten}, which orders features otherwise than PyTorch; "
-                "use jx.Flatten(channels_first=True)"
+                f"{path} follows {flatten}, whose order of features may not be PyTorch's; use "
+                "jx.Flatten(channels_first=True), or False if the model moves its channels last"
                 for flatten in signal - {_IMAGE}
             )
         if isinstance(spec, Flatten):
-            is_scrambled = _IMAGE in signal and not spec.channels_first
+            is_scrambled = _IMAGE in signal and spec.channels_first is None
             return signal - {_IMAGE} | ({path} if is_scrambled else set())
         if isinstance(spec, (*_CHANNELS_FIRST, *_FEATURES_LAST, GlobalAvgPool)):
             return frozenset([_IMAGE] if isinstance(spec, _CHANNELS_FIRST) else [])
@@ -65,7 +65,7 @@ def pitfalls(root: Node, loaded: Collection[str]) -> list[str]:
 def _uneven_padding(spec: object, path: str) -> Iterator[str]:
     if not isinstance(spec, _CHANNELS_FIRST) or spec.padding != "SAME":
         return
-    axes = spec._axes()
+    axes = spec.axes()
     if any(axis.stride > 1 and (axis.span > 1 or axis.transposed) for axis in axes):
         repair = f"state PyTorch's padding, such as padding={axes[0].span // 2} or padding=0"
         if isinstance(spec, ConvTranspose):

@@ -64,6 +64,7 @@ def test_one_sharding_for_any_dtype_and_a_committed_key(x64, dtype, impl):
 def test_statistics_and_keys_under_vmap(key):
     sharding = NamedSharding(cpu_mesh(AxisType.Auto), P("a"))
     assert jx.init_state(jx.BatchNorm(4), sharding=sharding)["var"].sharding == sharding
+    assert jx.init_state(jx.BatchNorm(4), sharding={"scale": sharding})["var"].sharding.spec == P()
     keys, spec = jax.random.split(key, 3), jx.Param((4, 4))
     mapped = jax.vmap(lambda key: jx.init(spec, key, sharding=sharding))(keys)
     np.testing.assert_allclose(mapped, [jx.init(spec, key) for key in keys], atol=1e-6)

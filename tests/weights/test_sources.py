@@ -210,7 +210,7 @@ def index_with(shards):
         ("w.pkl", lambda path: path.write_bytes(pickle.dumps(Trap())), "is a pickle"),
         ("w.h5", lambda path: path.touch(), "of no known kind"),
         ("config.json", lambda path: path.write_text("{}"), 'no "weight_map"'),
-        ("i.json", lambda path: path.write_text("{"), "is truncated"),
+        ("i.json", lambda path: path.write_text("{"), "not valid JSON .*line 1 column 2"),
         ("i.json", index_with({"a.bias": "z.safetensors"}), "there is no file .*z.safetensors"),
         ("i.json", index_with({"a.bias": "b.safetensors"}), "'b.safetensors' lacks 'a.bias'"),
         ("i.json", index_with({"a.bias": "../a.safetensors"}), "in its own folder"),

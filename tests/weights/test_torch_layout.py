@@ -154,6 +154,7 @@ def test_a_spatial_flatten_is_refused_and_its_repair_works(key):
     )
     with pytest.raises(ValueError, match=r"2/dense_0 follows flatten_0.*channels_first=True"):
         jx.init(spec, key)
+    jx.init(spec.replace(layer=classifier(jx.Flatten(channels_first=False))), key)
     assert jx.init(spec.replace(skip="2/*"), key)["2"]["dense_0"]["kernel"].shape == (18, 3)
     repaired, x = (
         spec.replace(layer=classifier(jx.Flatten(channels_first=True))),
