@@ -33,7 +33,8 @@ class Bidirectional(Layer):
         forward = run_branch(ctx, "forward", params, x)
         reverse = ctx.replace(mask=_reversed(ctx.mask))
         output, mask = run_branch(reverse, "backward", params, jnp.flip(x, 1))
-        if output.ndim > 2 and not ctx.effects.ended_time:
+        has_time = output.ndim > 2 or output.shape == x.shape[:2]
+        if has_time and not ctx.effects.ended_time:
             output = jnp.flip(output, 1)
         mask = ctx.mask if mask is reverse.mask else _reversed(mask)
         branches = {"forward": forward, "backward": Branch(output, mask)}

@@ -64,6 +64,8 @@ def test_only_a_time_axis_is_reversed_again():
     assert_close(ends, np.concatenate([x[:, -1], x[:, 0]], -1))
     pooled = jx.apply(jx.Bidirectional(jx.TimeDistributed(jx.GlobalAvgPool()), "mean"), {}, x)
     assert_close(pooled, x.mean(2))
+    scores = jx.Bidirectional(jx.Activation(lambda x: x[..., 0]), "mean")
+    assert_close(jx.apply(scores, {}, X), X[..., 0])
 
 
 def test_one_initializer_gives_independent_directions_and_dropout(key):
