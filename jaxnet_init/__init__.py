@@ -40,6 +40,7 @@ from jaxnet_init.noise.plain import dropout, gaussian_dropout, gaussian_noise
 from jaxnet_init.presets.moments import gain
 from jaxnet_init.presets.with_init import WithInit
 from jaxnet_init.random.keys import key_for
+from jaxnet_init.tracing.fast_init import fast_init
 from jaxnet_init.training.optimizer import decay_mask, optimizer
 from jaxnet_init.weights.pretrained import Pretrained
 from jaxnet_init.wrappers.frozen import Frozen
@@ -104,6 +105,7 @@ __all__ = [
     "decay_mask",
     "describe",
     "dropout",
+    "fast_init",
     "flatten",
     "from_config",
     "gain",

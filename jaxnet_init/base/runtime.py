@@ -14,6 +14,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 with jax.core.eval_context():
     _OUTSIDE_ANY_TRACE = get_opaque_trace_state()
 
+# Set while a jaxpr is traced to be read, not compiled. What is written out for the CPU's sake then
+# takes its ordinary form. `jit` keeps traces of the two kinds apart.
+plainly = jax.make_user_context(False)
+
 
 def is_eager() -> bool:
     """Whether no transformation is tracing. Concrete arguments do not prove that."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.runtime import sharded_like_batch
+from jaxnet_init.base.runtime import plainly, sharded_like_batch
 from jaxnet_init.base.values import static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
@@ -140,7 +140,7 @@ def _convolve(
         return lax.collapse(jnp.moveaxis(y, 0, -2), -2)
 
     def convolve(*arrays: jax.Array) -> jax.Array:
-        if groups == 1:
+        if groups == 1 or plainly.value:
             return native(*arrays)
         return lax.platform_dependent(*arrays, cpu=group_by_group, default=native)
 

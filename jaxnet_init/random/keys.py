@@ -11,7 +11,7 @@ from jax.extend.random import threefry_2x32
 
 from jaxnet_init.base.checks import brief
 from jaxnet_init.base.host import home_of, on_host
-from jaxnet_init.base.runtime import is_eager
+from jaxnet_init.base.runtime import is_eager, plainly
 from jaxnet_init.random.threefry import threefry
 
 _THREEFRY = "threefry2x32"
@@ -39,7 +39,7 @@ def as_key(key: Any) -> jax.Array:
 
 def is_counter_based(impl: Any) -> bool:
     """Whether element i of a draw is Threefry of the counter i, as every fast route assumes."""
-    return impl == _THREEFRY and bool(jax.threefry_partitionable.value)
+    return impl == _THREEFRY and bool(jax.threefry_partitionable.value) and not plainly.value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ width, and rows from any arrays can share a program. Compiling is most of a firs
 leaves one compile for each distribution.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -44,24 +45,32 @@ def draw_in_tiles(
 ) -> list[np.ndarray]:
     """Fill host buffers tile by tile. Array i has key i and the scalars `args[i]`."""
     arrays = [host_buffer(shape, dtype) for shape in shapes]
-    owners, starts = _layout(shapes)
+    fill_in_tiles(arrays, functools.partial(_rows, distribution, dtype=dtype), keys, args)
+    return arrays
+
+
+def fill_in_tiles(
+    arrays: Sequence[np.ndarray], program: Callable[..., jax.Array], keys: Keys, *tables: np.ndarray
+) -> None:
+    """Fill array i with the rows of `program(words, starts, *tables)` for key i and table row i."""
+    owners, starts = _layout([array.shape for array in arrays])
     tile_rows = _SMALL_TILE if len(owners) <= 4 * _SMALL_TILE else _LARGE_TILE
 
     def launch(first: int) -> jax.Array:
         # The last tile repeats its last row, which keeps one shape.
         rows = np.minimum(np.arange(first, first + tile_rows), len(owners) - 1)
         mine = owners[rows]
-        return _rows(distribution, keys.words[mine], starts[rows], args[mine], dtype)
+        return program(keys.words[mine], starts[rows], *(table[mine] for table in tables))
 
     if not len(owners):
-        return arrays
+        return
     with jax.default_device(keys.device or jax.default_device.value), jax.transfer_guard("allow"):
         with paging_in(arrays):  # the first launch may have to compile
             first = launch(0)
         rest = map(launch, range(tile_rows, len(owners), tile_rows))
         # Pairing keeps the next tile computing while this one is copied.
         tiles = (tile for tile, _ in itertools.pairwise(itertools.chain([first], rest, [first])))
-        unread = np.empty(0, dtype)
+        unread = np.empty(0)
         for array in arrays:
             unfilled = array.reshape(-1)
             while unfilled.size:
@@ -70,7 +79,6 @@ def draw_in_tiles(
                 length = min(unfilled.size, unread.size)
                 unfilled[:length] = unread[:length]
                 unfilled, unread = unfilled[length:], unread[rows_in((length,)) * ROW :]
-    return arrays
 
 
 @vector_jit("distribution", "shapes", "dtype")
@@ -91,15 +99,18 @@ def draw_together(
 @vector_jit("distribution", "dtype")
 def _rows(distribution: Distribution, words: Any, starts: Any, args: Any, dtype: np.dtype) -> Any:
     """One row of values for each row of key words, first counter and scalars."""
+    u = unit_floats(*row_counters(words, starts), args.dtype)
+    return distribution(u, *_columns(args)).astype(dtype)
 
-    def columns(table: jax.Array) -> Sequence[jax.Array]:
-        return lax.split(table, [1] * table.shape[1], axis=1)
 
-    (key0, key1), (high, low) = columns(words), columns(starts)
-    low = low + lax.broadcasted_iota(np.uint32, (len(words), ROW), 1)
-    return distribution(unit_floats(key0, key1, high, low, args.dtype), *columns(args)).astype(
-        dtype
-    )
+def row_counters(words: Any, starts: Any) -> tuple[Any, Any, Any, Any]:
+    """The arguments of `threefry` for each element of these rows."""
+    (key0, key1), (high, low) = _columns(words), _columns(starts)
+    return key0, key1, high, low + lax.broadcasted_iota(np.uint32, (len(words), ROW), 1)
+
+
+def _columns(table: jax.Array) -> Sequence[jax.Array]:
+    return lax.split(table, [1] * table.shape[1], axis=1)
 
 
 def _layout(shapes: Sequence[Shape]) -> tuple[np.ndarray, np.ndarray]:

@@ -43,11 +43,18 @@ def counters(
     return indices
 
 
+def random_bits(key0: Any, key1: Any, high: Any, low: Any, width: int) -> jax.Array:
+    """The elements of `jax.random.bits` at these counters."""
+    a, b = threefry(key0, key1, high, low)
+    if width == 64:
+        return (a.astype(np.uint64) << 32) | b.astype(np.uint64)
+    return (a ^ b).astype(f"uint{width}")
+
+
 def unit_floats(key0: Any, key1: Any, high: Any, low: Any, dtype: np.dtype) -> jax.Array:
     """The elements of `jax.random.uniform` at these counters, in float32 or float64."""
-    a, b = threefry(key0, key1, high, low)
-    bits = a ^ b if dtype == np.float32 else (a.astype(np.uint64) << 32) | b.astype(np.uint64)
-    # Random bits as the mantissa of 1.0 give a number in [1, 2).
     info = np.finfo(dtype)
+    bits = random_bits(key0, key1, high, low, info.bits)
+    # Random bits as the mantissa of 1.0 give a number in [1, 2).
     one = np.ones((), dtype).view(bits.dtype)
     return lax.bitcast_convert_type((bits >> (info.bits - info.nmant)) | one, dtype) - 1

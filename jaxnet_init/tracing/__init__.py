@@ -1,0 +1,1 @@
+"""Models written in other libraries, read from their jaxprs."""
