@@ -1,5 +1,9 @@
 """Start neural networks in JAX: specs to parameters, with JAX's own numbers, sooner."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from jaxnet_init import constraints, initializers, presets
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.containers.bidirectional import Bidirectional
@@ -41,6 +45,9 @@ from jaxnet_init.presets.moments import gain
 from jaxnet_init.presets.with_init import WithInit
 from jaxnet_init.random.keys import key_for
 from jaxnet_init.tracing.fast_init import fast_init
+from jaxnet_init.tracing.infer import infer
+from jaxnet_init.tracing.lsuv import lsuv
+from jaxnet_init.tracing.reinit import reinit
 from jaxnet_init.training.optimizer import decay_mask, optimizer
 from jaxnet_init.weights.pretrained import Pretrained
 from jaxnet_init.wrappers.frozen import Frozen
@@ -49,7 +56,19 @@ from jaxnet_init.wrappers.sequences import LastTimeStep, MaskZero, TimeDistribut
 from jaxnet_init.wrappers.tied import Tied
 from jaxnet_init.wrappers.updates import Constrained, Scaled
 
+if TYPE_CHECKING:
+    from jaxnet_init import linen as linen
+    from jaxnet_init import nnx as nnx
+
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import `jx.linen` and `jx.nnx` at first use, so that nothing else needs Flax."""
+    if name in ("linen", "nnx"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "GRU",
@@ -111,6 +130,7 @@ __all__ = [
     "gain",
     "gaussian_dropout",
     "gaussian_noise",
+    "infer",
     "init",
     "init_state",
     "initializers",
@@ -118,11 +138,13 @@ __all__ = [
     "is_weight",
     "key_for",
     "leaf",
+    "lsuv",
     "num_params",
     "optimizer",
     "param_keys",
     "presets",
     "register",
+    "reinit",
     "select",
     "static",
     "to_config",

@@ -19,6 +19,7 @@ RANKS = {
     "factory": 5,
     "presets": 5,
     "weights": 5,
+    "tracing": 6,
 }
 SOURCES = sorted((ROOT / "jaxnet_init").glob("*/*.py"))
 

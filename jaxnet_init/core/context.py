@@ -88,7 +88,10 @@ class Context:
     def key(self) -> jax.Array:
         """This layer's own key, the same on every request: for a layer, `key_for(key, path)`."""
         if self._keys is None:
-            raise ValueError("this layer draws random numbers, but key is None; pass key= to apply")
+            raise ValueError(
+                "this layer draws random numbers, but key is None; "
+                "pass key= to apply, or in Flax an RNG stream called 'dropout'"
+            )
         rows, keys = self._keys
         return keys[rows[_stream(self._node)]]
 

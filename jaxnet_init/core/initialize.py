@@ -14,7 +14,7 @@ from jaxnet_init.core.queries import resolve
 from jaxnet_init.core.selectors import by_selector, last_matches
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.random.draws import draw_many
-from jaxnet_init.random.keys import Keys
+from jaxnet_init.random.keys import Keys, as_key
 
 
 def init(spec: Spec, key: jax.Array, *, dtype: Any = None, sharding: Any = None) -> Any:
@@ -50,24 +50,32 @@ def init_state(spec: Spec, *, sharding: Any = None) -> Any:
 
 def _draw_tree(outline: Outline, table: Table, key: jax.Array, sharding: Any) -> Any:
     with located("init"):
-        keys = Keys.for_paths(key, list(table))
+        key = as_key(key)
         shardings = {} if sharding is None else _shardings(outline, table, sharding)
+    return outline.nest(draw_table(table, key, shardings))
+
+
+def draw_table(table: Table, key: jax.Array, shardings: Mapping[str, Sharding]) -> dict[str, Any]:
+    """An array for each path of a table that leaves nothing open."""
+    keys = Keys.for_paths(key, list(table))
     for path, param in table.items():
         with located(path or "Param"):
             _check_param(param, shardings.get(path))
-    keys = keys.anywhere() if shardings else keys
+    anywhere = keys.anywhere() if shardings else keys
     arrays, plans = {}, {}
     for index, (path, param) in enumerate(table.items()):
         with located(path or "Param"):
-            if shardings:
-                arrays[index] = param.init.fill(keys[index], param, shardings[path])
+            if path in shardings:
+                arrays[index] = param.init.fill(anywhere[index], param, shardings[path])
             elif (plan := param.init.plan(param)) is not None:
                 plans[index] = plan
             else:
                 array = param.init.fill(keys[index], param)
                 arrays[index] = array if keys.device is None else jax.device_put(array, keys.device)
-    arrays.update(zip(plans, draw_many(keys.take(list(plans)), list(plans.values())), strict=True))
-    return outline.nest({path: arrays[index] for index, path in enumerate(table)})
+    if plans:
+        drawn = draw_many(keys.take(list(plans)), list(plans.values()))
+        arrays.update(zip(plans, drawn, strict=True))
+    return {path: arrays[index] for index, path in enumerate(table)}
 
 
 def _check_param(param: Param, sharding: Sharding | None) -> None:

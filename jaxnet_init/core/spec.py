@@ -32,6 +32,11 @@ class _Module(Value):
         inside = jax.tree.leaves(fields, is_leaf=lambda value: isinstance(value, Value))
         return max((item._nesting + 1 for item in inside if isinstance(item, _Module)), default=0)
 
+    @property
+    def _may_draw(self) -> bool:
+        """Whether its own `forward` might ask for a key, as any that a user wrote might."""
+        return not type(self).forward.__module__.startswith("jaxnet_init.")
+
     def forward(self, params: Any, x: Any, ctx: "Context") -> Any:
         """Compute the output for `x`, given this spec's own parameters."""
         raise NotImplementedError(

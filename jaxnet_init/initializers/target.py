@@ -93,6 +93,13 @@ class Target(Value):
             float(math.prod(window) * outputs) if self.fan_out is None else self.fan_out,
         )
 
+    def _lacks(self, mode: str) -> str:
+        """The message for a fan that is not known."""
+        return (
+            f"shape {self.slice_shape} does not give a {mode} to scale by; "
+            "state fan_in= and fan_out= on the Param, or in_axis= on the initializer"
+        )
+
     def _bare(self) -> "Target":
         """Only the fields of a Target, all of which are static."""
         return Target._from_fields(vars(self))

@@ -38,10 +38,7 @@ def fan(target: Target, mode: str) -> float:
     used = {"fan_in": [fan_in], "fan_out": [fan_out]}.get(mode, [fan_in, fan_out])
     known = [fan for fan in used if fan]
     if len(known) < len(used):
-        raise ValueError(
-            f"shape {target.slice_shape} does not give a {mode} to scale by; "
-            "state fan_in= and fan_out= on the Param, or in_axis= on the initializer"
-        )
+        raise ValueError(target._lacks(mode))
     return math.sqrt(math.prod(known)) if mode == "fan_geo_avg" else sum(known) / len(known)
 
 

@@ -46,6 +46,10 @@ class MultiHeadAttention(Affine):
                 f"num_heads is {self.num_heads}; make it divide features, {self.features}"
             )
 
+    @property
+    def _may_draw(self) -> bool:
+        return self.dropout_rate is not None or super()._may_draw
+
     def parts(self) -> dict[str, Any]:
         heads = (self.num_heads, self.features // self.num_heads)
         split = self._kernel_and_bias((self.features, *heads), in_axes=0, out_axes=(1, 2))

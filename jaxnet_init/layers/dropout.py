@@ -16,6 +16,8 @@ from jaxnet_init.noise.selu import STANDARD, as_fixed_point
 
 
 class _Noise(Layer):
+    _may_draw = True
+
     broadcast_dims: tuple[int, ...] = static(default=(), check=checks.integers, kw_only=True)
 
     def _run(

@@ -1,6 +1,6 @@
 """How a network's weight layers are arranged: its depth, and its residual branches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxnet_init.containers.bidirectional import Bidirectional
@@ -21,11 +21,19 @@ class Chain(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """The body of a `Residual`, and how many copies of it `Repeat` makes."""
+    """A residual branch, how many copies of it a stack makes, and the parameters in it."""
 
     path: str
     chain: Chain
     copies: int
+    members: Sequence[str]
+
+
+class Network(NamedTuple):
+    """What a preset may ask about the whole model. Few do, so nothing is worked out before."""
+
+    chain: Callable[[], Chain]
+    branches: Callable[[], Iterable[Branch]]
 
 
 def chain(node: Node, path: str = "") -> Chain:
@@ -55,7 +63,8 @@ def branches(node: Node, path: str = "", copies: int = 1) -> Iterator[Branch]:
     if isinstance(node.spec, Residual):
         body = join(path, "body")
         if (inside := chain(node.children["body"], body)).depth:
-            yield Branch(body, inside, copies)
+            members = [join(body, inner) for inner in node.children["body"].table]
+            yield Branch(body, inside, copies, members)
     copies *= node.spec.n if isinstance(node.spec, Repeat) else 1
     for name, child in node.children.items():
         yield from branches(child, join(path, name), copies)

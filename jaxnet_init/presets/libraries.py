@@ -82,7 +82,7 @@ class keras(Preset):
             case RNN() | LSTM() | GRU(), _ if site.name == "recurrent_kernel":
                 return initializers.orthogonal(column_axis=-1)
             case _, "weight" if not site.param.default_init:
-                return initializers.glorot_uniform(site.param.in_axes, site.param.out_axes)
+                return initializers.glorot_uniform(*site.param._axis_order()[1:])
         return site.param.default
 
 
@@ -96,7 +96,7 @@ class flax(Preset):
     def choose(self, site: Site) -> Initializer | None:
         match site.layer, site.param.role:
             case ConvTranspose(), "weight":
-                return initializers.lecun_normal(in_axis=-2)
+                return initializers.lecun_normal(*site.param._axis_order()[1:])
             case LSTM(), "bias":
                 return zeros
         return site.param.default

@@ -1,19 +1,17 @@
 """Schemes from the literature. All leave norms, PReLU and recurrent kernels at their defaults."""
 
-import itertools
 import math
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.values import leaf, static
-from jaxnet_init.core.outline import Node, Site
-from jaxnet_init.core.paths import join
+from jaxnet_init.core.outline import Site
 from jaxnet_init.initializers import delta_orthogonal, normal, orthogonal, variance_scaling, zeros
 from jaxnet_init.initializers.protocol import Initializer
 from jaxnet_init.initializers.variance import MODES, fan
 from jaxnet_init.layers.activation import Activate, as_activation
 from jaxnet_init.layers.embedding import PositionEmbedding
-from jaxnet_init.presets.depth import branches, chain
+from jaxnet_init.presets.depth import Network
 from jaxnet_init.presets.moments import edge_of_chaos
 from jaxnet_init.presets.protocol import Chooser, Preset
 
@@ -57,8 +55,8 @@ class gpt2(Preset):
 
     stddev: Scalar = leaf(default=0.02, check=checks.non_negative)
 
-    def _chooser(self, network: Node) -> Chooser:
-        found = list(branches(network))
+    def _chooser(self, network: Network) -> Chooser:
+        found = list(network.branches())
         count = sum(branch.copies for branch in found)
         lasts = {path for branch in found for path in branch.chain.last}
 
@@ -80,25 +78,27 @@ class fixup(Preset):
     branch of m layers. The paper's extra scalar biases and multipliers are layers, not added here.
     """
 
-    def _chooser(self, network: Node) -> Chooser:
-        if not (found := {branch.path: branch for branch in branches(network)}):
-            raise ValueError("fixup finds no branch with weights; build blocks with jx.Residual")
-        if endless := [path for path, branch in found.items() if not branch.chain.last]:
+    def _chooser(self, network: Network) -> Chooser:
+        if not (found := list(network.branches())):
+            raise ValueError(
+                "fixup finds no branch with weights; build blocks as x + f(x), with jx.Residual"
+            )
+        if endless := [branch.path for branch in found if not branch.chain.last]:
             raise ValueError(
                 f"fixup finds no last layer to zero in {endless[0]!r}; end it with Dense or Conv"
             )
-        count = sum(branch.copies for branch in found.values())
-        zeroed = {path for branch in found.values() for path in branch.chain.last}
-        zeroed.update(chain(network).last)
+        count = sum(branch.copies for branch in found)
+        zeroed = {path for branch in found for path in branch.chain.last}
+        depths = {path: branch.chain.depth for branch in found for path in branch.members}
+        zeroed.update(network.chain().last)
 
         def choose(site: Site) -> Initializer:
             if not _is_kernel(site):
                 return site.param.default
             if site.path in zeroed:
                 return zeros
-            around = itertools.accumulate(site.path.split("/"), join)
-            depths = [found[path].chain.depth for path in around if path in found]
-            shrink = count ** (-1 / (depths[-1] - 1)) if depths and depths[-1] > 1 else 1
+            depth = depths.get(site.path, 1)
+            shrink = count ** (-1 / (depth - 1)) if depth > 1 else 1
             return variance_scaling(2 * shrink, "fan_in", "normal")
 
         return choose
@@ -120,8 +120,8 @@ class critical(Preset):
     activation: Activate = static(check=as_activation)
     depth: int | None = static(default=None, check=checks.size)
 
-    def _chooser(self, network: Node) -> Chooser:
-        gain, bias = edge_of_chaos(self.activation, 1 / (self.depth or chain(network).depth or 1))
+    def _chooser(self, network: Network) -> Chooser:
+        gain, bias = edge_of_chaos(self.activation, 1 / (self.depth or network.chain().depth or 1))
 
         def choose(site: Site) -> Initializer:
             param = site.param

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from jaxnet_init.base.values import Value
-from jaxnet_init.core.outline import Node, Site
+from jaxnet_init.core.outline import Site
 from jaxnet_init.initializers.protocol import Initializer
+from jaxnet_init.presets.depth import Network
 
 Chooser = Callable[[Site], Initializer | None]
 
@@ -26,7 +27,7 @@ class Preset(Value):
         """
         raise NotImplementedError(f"{type(self).__name__} must define choose(self, site)")
 
-    def _chooser(self, network: Node) -> Chooser:
+    def _chooser(self, network: Network) -> Chooser:
         """`choose`, for a preset that has to see the whole network first."""
         return self.choose
 

@@ -1,6 +1,7 @@
 """Change how a whole model starts."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from jaxnet_init.base import checks
@@ -9,7 +10,8 @@ from jaxnet_init.base.values import leaf
 from jaxnet_init.core.outline import Inits, Node, Site, Table, walk
 from jaxnet_init.core.selectors import by_selector, last_matches, shown
 from jaxnet_init.core.spec import Wrapper
-from jaxnet_init.initializers.protocol import as_initializer
+from jaxnet_init.initializers.protocol import Initializer, as_initializer
+from jaxnet_init.presets.depth import Network, branches, chain
 from jaxnet_init.presets.protocol import Preset
 
 
@@ -19,7 +21,8 @@ def _as_choice(value: Any, name: str) -> Any:
     return value if isinstance(value, Preset) else as_initializer(value, name)
 
 
-def _as_rules(value: Any, name: str) -> Any:
+def as_rules(value: Any, name: str) -> Any:
+    """Check a preset, or `{selector: initializer or preset}`."""
     if isinstance(value, Preset | type):
         return _as_choice(value, name)
     if callable(value):
@@ -42,30 +45,16 @@ class WithInit(Wrapper):
     [he_normal(), zeros, zeros, zeros]
     """
 
-    rules: Any = leaf(check=_as_rules)
+    rules: Any = leaf(check=as_rules)
 
     def check(self) -> None:
         if not isinstance(self.rules, Preset):
             last_matches(self.rules, _drawn_sites(walk(self.layer)), "rules")
 
     def _with_inits(self, inner: Node, inits: Inits) -> Table:
-        sites, table = _drawn_sites(inner), dict(inner.table)
-        if isinstance(self.rules, Preset):
-            choices, positions = [self.rules], {site.path: 0 for site in sites}
-        else:
-            choices = [choice for _, choice in self.rules]
-            numbered = [(selector, index) for index, (selector, _) in enumerate(self.rules)]
-            positions = last_matches(numbered, sites, "rules")
-        chooser = functools.cache(lambda position: choices[position]._chooser(inner))
-        for site in sites:
-            if site.param.init is None and site.path in positions:
-                init = choices[position := positions[site.path]]
-                if isinstance(init, Preset):
-                    choose = chooser(position)
-                    with located(site.path or "Param"):
-                        init = checks.optional(as_initializer)(choose(site), "the preset's choice")
-                table[site.path] = site.param._unchecked(init=init)
-        return table
+        network = Network(functools.partial(chain, inner), functools.partial(branches, inner))
+        chosen = choose_inits(self.rules, _drawn_sites(inner), network)
+        return inner.table | {at: inner.table[at]._unchecked(init=i) for at, i in chosen.items()}
 
     def _arguments(self, skip: str | None = None) -> list[str]:
         if isinstance(self.rules, Preset):
@@ -76,3 +65,24 @@ class WithInit(Wrapper):
 
 def _drawn_sites(node: Node) -> list[Site]:
     return [s for s in node.sites() if s.param.role != "statistic" and s.param.tie is None]
+
+
+def choose_inits(rules: Any, sites: Sequence[Site], network: Network) -> dict[str, Initializer]:
+    """By path, what checked rules choose for the parameters that have no initializer yet."""
+    if isinstance(rules, Preset):
+        choices, positions = [rules], {site.path: 0 for site in sites}
+    else:
+        choices = [choice for _, choice in rules]
+        numbered = [(selector, index) for index, (selector, _) in enumerate(rules)]
+        positions = last_matches(numbered, sites, "rules")
+    chooser = functools.cache(lambda position: choices[position]._chooser(network))
+    chosen = {}
+    for site in sites:
+        if site.param.init is None and site.path in positions:
+            init = choices[position := positions[site.path]]
+            if isinstance(init, Preset):
+                choose = chooser(position)
+                with located(site.path or "Param"):
+                    init = checks.optional(as_initializer)(choose(site), "the preset's choice")
+            chosen[site.path] = init
+    return {path: init for path, init in chosen.items() if init is not None}

@@ -29,7 +29,7 @@ def fast_init(fn: Callable[..., Any], *args: Any) -> Any:
     effects or places arrays, this is `jax.jit`.
 
     >>> def init(key):
-    ...     return [jax.random.normal(k, (n, n)) / n for n, k in enumerate(jax.random.split(key), 2)]
+    ...     return [jax.random.normal(k, (n, n)) for n, k in enumerate(jax.random.split(key), 2)]
     >>> fast, jitted = jx.fast_init(init, jax.random.key(0)), jax.jit(init)(jax.random.key(0))
     >>> bool(jnp.allclose(fast[1], jitted[1]))
     True
@@ -56,7 +56,7 @@ class _Unlooper(Walker):
         if op.name != "scan":
             return results
         (body,), (consts, carries) = op.bodies, op.scan_layout()
-        carried = set(body.inputs[consts : consts + carries])
+        carried = set(op.carries())
         for inner in body.ops:
             if not carried.isdisjoint(inner.inputs):
                 carried.update(inner.outputs)
@@ -90,7 +90,9 @@ class _Plan:
         self.sources = sources(self.ops, self.outputs)
         draws = [op for op in self.ops if op.name == "random_bits"]
         self.keys = [op.inputs[0] for op in draws if on_host.counts_up(op)]
-        self.is_for_jit = bool(jaxpr.effects) or walker.saw_placement or bool(draws and not self.keys)
+        self.is_for_jit = (
+            bool(jaxpr.effects) or walker.saw_placement or bool(draws and not self.keys)
+        )
         self.compiled = functools.cache(_compiled)
 
 

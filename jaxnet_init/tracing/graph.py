@@ -63,13 +63,20 @@ class Op:
         return any("vmap(" in str(eqn.source_info.name_stack) for eqn in (*self.calls, self.eqn))
 
     def scan_layout(self) -> tuple[int, int]:
-        """A scan's counts of constants and carries, by shape: JAX's names for them keep changing."""
+        """A scan's counts of constants and carries, by shape, as JAX's names for them change."""
 
         def whole(outer: list[Var], inner: list[Var]) -> int:
             return sum(a.shape == b.shape for a, b in zip(outer, inner, strict=True))
 
         carries = whole(self.outputs, self.bodies[0].outputs)
         return whole(self.inputs, self.bodies[0].inputs) - carries, carries
+
+    def carries(self) -> list[Var]:
+        """The inputs of a loop's body that each step takes from the one before."""
+        if self.name == "scan":
+            consts, carries = self.scan_layout()
+            return self.bodies[0].inputs[consts : consts + carries]
+        return self.bodies[0].inputs[self.params["body_nconsts"] :] if self.name == "while" else []
 
     def bind(self, *args: Any) -> list[Any]:
         """Run it in JAX."""

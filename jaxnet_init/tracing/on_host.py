@@ -129,7 +129,8 @@ def _broadcast(array: np.ndarray, shape: Any, kept: Any) -> np.ndarray:
 
 def _slice(params: Any, array: np.ndarray) -> np.ndarray:
     steps = params["strides"] or (1,) * array.ndim
-    return array[(*map(slice, params["start_indices"], params["limit_indices"], steps), ...)]
+    index: Any = (*map(slice, params["start_indices"], params["limit_indices"], steps), ...)
+    return array[index]
 
 
 def _reshape(params: Any, array: np.ndarray) -> np.ndarray:

@@ -21,12 +21,13 @@ from jaxnet_init.tracing.graph import Op, Var, needed
 
 Known = Mapping[Var, np.ndarray]
 
-_ELEMENTWISE = set(
+_NAMES = (
     "abs add and bitcast_convert_type ceil clamp convert_element_type copy cos div eq erf erf_inv "
     "exp expm1 floor ge gt integer_pow le log log1p logistic lt max min mul ne neg not or pow rem "
     "round rsqrt select_n shift_left shift_right_logical sign sin sqrt square stop_gradient sub "
-    "tan tanh xor".split()
+    "tan tanh xor"
 )
+_ELEMENTWISE = frozenset(_NAMES.split())
 
 # Each key takes at least a row, so very many tiny draws are quicker in a program of their own.
 _MOST_TINY_DRAWS = 2**13

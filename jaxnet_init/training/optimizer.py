@@ -1,6 +1,8 @@
 """Optax transformations that follow what a spec declares."""
 
+import collections
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,27 +12,55 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.constraints import Constraint
-from jaxnet_init.core.outline import Outline
+from jaxnet_init.core.outline import Outline, Table
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
+from jaxnet_init.core.paths import is_collection
 from jaxnet_init.core.spec import Spec
-from jaxnet_init.core.trees import map_by_path, read
+from jaxnet_init.core.trees import find_in, is_box, map_by_path
 
 if TYPE_CHECKING:
     import optax
 
+_ORDINARY = Param(())
 
-def decay_mask(spec: Spec) -> Any:
+
+def decay_mask(spec: Spec, params: Any = None) -> Any:
     """A tree of bools like the parameters, for the `mask=` of `optax.adamw` and its kin.
 
     It is true only for weights and embeddings that are not frozen and whose `decay` is on.
+    Given the `params` of a Flax model that holds the spec, it has their form. Outside the spec it
+    is then true for what Flax calls `kernel` or `embedding`.
 
     >>> jx.decay_mask(jx.Repeat(jx.Dense(4, 4), 3))
     {'kernel': True, 'bias': False}
     """
     outline = Outline(spec)
-    params = outline.params.items()
-    return outline.nest(
-        {path: p.role in WEIGHT_ROLES and p.decay and not p.frozen for path, p in params}
+    table = outline.params if params is None else _table_in(outline, params, "decay_mask")
+    decays = {
+        path: p.role in WEIGHT_ROLES and p.decay and not p.frozen for path, p in table.items()
+    }
+    if params is None:
+        return outline.nest(decays)
+    return _mask(params, lambda at: decays.get(at, at.split("/")[-1] in ("kernel", "embedding")))
+
+
+def _table_in(outline: Outline, tree: Any, name: str) -> Table:
+    import optax
+
+    def is_hidden(node: Any) -> bool:  # as frozen parameters are, inside `optimizer`
+        return isinstance(node, optax.MaskedNode)
+
+    tree = jax.tree.map(lambda node: ... if is_hidden(node) else node, tree, is_leaf=is_hidden)
+    with located(name):
+        return find_in(
+            tree, outline.params, is_whole=not is_collection(outline.root.unwrapped.spec)
+        )
+
+
+def _mask(tree: Any, choose: Callable[[str], bool]) -> Any:
+    """A bool in place of each array, or of its box, so that Optax masks the two together."""
+    return map_by_path(
+        lambda path, _: choose(path), jax.tree.map(lambda _: 0, tree, is_leaf=is_box)
     )
 
 
@@ -43,6 +73,8 @@ def optimizer(
     to the bit. Its updates are then multiplied by each `lr`, and changed so that they land inside
     the constraints. The state is that of `tx`. Put clipping and the like inside `tx`.
 
+    The parameters may be those of a Flax model that holds the spec. The rest are trained as usual.
+
     >>> import optax
     >>> spec = {"old": jx.Frozen(jx.Param((), jx.initializers.ones))}
     >>> params, tx = jx.init(spec, jax.random.key(0)), jx.optimizer(spec, optax.adamw(0.1))
@@ -54,12 +86,14 @@ def optimizer(
 
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"tx is {checks.brief(tx)}; pass a transformation such as optax.adam(1e-3)")
-    table = Outline(spec).params
+    outline = Outline(spec)
+
+    def table_in(tree: Any) -> Table:
+        return collections.defaultdict(lambda: _ORDINARY, _table_in(outline, tree, "optimizer"))
 
     def trained(tree: Any) -> Any:
-        with located("optimizer"):
-            read(tree, table, "the tree")
-        return map_by_path(lambda path, _: not table[path].frozen, tree)
+        table = table_in(tree)
+        return _mask(tree, lambda path: not table[path].frozen)
 
     masked = optax.masked(tx, trained, mask_compatible_extra_args=True)
 
@@ -67,10 +101,11 @@ def optimizer(
         return masked.init(params).inner_state
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        table = table_in(updates)
         if value_fn := extra.get("value_fn"):
             # A line search evaluates the loss on the part of the parameters that it sees.
             def on_trained(part: Any, **options: Any) -> Any:
-                whole = map_by_path(lambda at, a, b: a if table[at].frozen else b, params, part)
+                whole = jax.tree.map(lambda m, a, b: b if m else a, trained(params), params, part)
                 return value_fn(whole, **options)
 
             extra["value_fn"] = functools.wraps(value_fn)(on_trained)

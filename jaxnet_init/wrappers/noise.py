@@ -16,6 +16,8 @@ from jaxnet_init.random.keys import key_for
 
 
 class _Noisy(Wrapper):
+    _may_draw = True
+
     roles: tuple[str, ...] = static(default=WEIGHT_ROLES, check=as_roles, kw_only=True)
 
     def forward(self, params: Any, x: Any, ctx: Context) -> Any:

@@ -201,7 +201,7 @@ def test_bad_input(key):
     with pytest.raises(TypeError, match=r"tx is .*optax\.adam\(1e-3\)"):
         jx.optimizer(layer, optax.adam)
     with pytest.raises(ValueError, match=r"^optimizer: .*lacks 'kernel'"):
-        jx.optimizer(layer, sgd).init({"params": params})
+        jx.optimizer(layer, sgd).init({"bias": params["bias"]})
     tx = jx.optimizer(jx.Constrained(layer, jnp.abs), sgd)
     with pytest.raises(ValueError, match=r"^kernel: .*update\(grads, state, params\)"):
         tx.update(params, tx.init(params))

@@ -1,0 +1,159 @@
+"""Specs, alpha dropout and a fast init for `flax.linen`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import located
+from jaxnet_init.core.forward import apply_with_state
+from jaxnet_init.core.spec import Spec, as_module
+from jaxnet_init.noise.alpha import alpha_dropout
+from jaxnet_init.noise.selu import STANDARD
+from jaxnet_init.random.keys import as_key
+from jaxnet_init.tracing.fast_init import fast_init
+from jaxnet_init.tracing.model import Arrays
+from jaxnet_init.tracing.reinit import reinit
+from jaxnet_init.training import hosting
+
+__all__ = ["AlphaDropout", "Module", "init"]
+
+
+class Module(nn.Module):
+    """A spec as a Linen module, called as `module(x, train=False, mask=None)`.
+
+    Parameters lie in `"params"` and statistics in `"batch_stats"`, under the spec's own paths.
+    Noise comes from the `"dropout"` stream.
+
+    Attributes:
+        spec: a layer or a wrapper.
+        param_dtype: the `dtype` of `jx.init`.
+        sharding: `{selector: axis names}`. What it matches is boxed in `nn.Partitioned`.
+
+    >>> model = jx.linen.Module(jx.Sequential(jx.Dense(4, 2), jx.BatchNorm(2)))
+    >>> variables = model.init(jax.random.key(0), jnp.ones((8, 4)))
+    >>> {name: list(collection) for name, collection in variables.items()}
+    {'params': ['batch_norm_0', 'dense_0'], 'batch_stats': ['batch_norm_0']}
+    """
+
+    spec: Spec
+    param_dtype: Any = None
+    sharding: Any = None
+
+    def __post_init__(self) -> None:
+        with located("Module"):
+            as_module(self.spec, "spec")
+            # As pairs, since Flax would sort a dict, and the last match wins.
+            object.__setattr__(self, "sharding", hosting.as_axis_names(self.sharding, "sharding"))
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, x: Any, train: bool = False, *, mask: Any = None) -> Any:
+        train = checks.flag(train, "train")
+        params, boxed = map(
+            self._collection, ("params", "batch_stats"), hosting.top_names(self.spec)
+        )
+        # Flax falls back on the "params" stream, which is all that `init` is often given.
+        has_stream = self.has_rng("dropout") or self.has_rng("params")
+        draws = train and has_stream and hosting.may_draw(self.spec)
+        key = self.make_rng("dropout") if draws else None
+        params, state = nn.meta.unbox((params, boxed))
+        y, new = apply_with_state(self.spec, params, state, x, key=key, train=train, mask=mask)
+        for name in () if self.is_initializing() else new:
+            # What did not move, as when frozen, needs no mutable collection.
+            moved = jax.tree.map(lambda a, b: a is not b, new[name], _plain(state[name]))
+            if any(jax.tree.leaves(moved)):
+                self.put_variable(
+                    "batch_stats", name, nn.meta.replace_boxed(_plain(boxed[name]), new[name])
+                )
+        return y
+
+    @nn.nowrap
+    def _collection(self, collection: str, names: list[str]) -> dict[str, Any]:
+        """This module's variables. `self.param` would trace the whole init in every call."""
+        is_new = names and not any(self.has_variable(collection, name) for name in names)
+        if is_new and self.is_mutable_collection(collection):
+            key = self.make_rng("params") if collection == "params" else None
+            tree = hosting.first_values(self.spec, key, self.param_dtype, self.sharding, _box)
+            for name, value in tree.items():
+                self.put_variable(collection, name, value)
+        found = (name for name in names if self.has_variable(collection, name))
+        return {name: self.get_variable(collection, name) for name in found}
+
+
+def _box(array: jax.Array, names: hosting.Names | None) -> Any:
+    return array if names is None else nn.Partitioned(array, names)
+
+
+def _plain(tree: Any) -> Any:
+    """With dicts in place of `FrozenDict`s."""
+    return {name: _plain(v) for name, v in tree.items()} if isinstance(tree, Mapping) else tree
+
+
+class AlphaDropout(nn.Dropout):
+    """`jx.alpha_dropout`, with the arguments of `nn.Dropout`, and a `fixed_point`.
+
+    >>> layer = jx.linen.AlphaDropout(1.0, deterministic=False)
+    >>> layer.apply({}, jnp.ones(3), rngs={"dropout": jax.random.key(0)}).tolist()
+    [0.0, 0.0, 0.0]
+    """
+
+    fixed_point: tuple[float, float] = STANDARD
+
+    def __post_init__(self) -> None:
+        with located("AlphaDropout"):
+            checks.probability(self.rate, "rate")
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, inputs: Any, deterministic: bool | None = None, rng: Any = None) -> Any:
+        is_off = nn.merge_param("deterministic", self.deterministic, deterministic)
+        if is_off or (isinstance(self.rate, float | int) and not self.rate):
+            return inputs
+        key = self.make_rng(self.rng_collection) if rng is None else rng
+        options: Any = {"broadcast_dims": self.broadcast_dims, "fixed_point": self.fixed_point}
+        return alpha_dropout(key, inputs, self.rate, **options)
+
+
+def init(model: nn.Module, rngs: Any, *args: Any, rules: Any = None, **kwargs: Any) -> Any:
+    """Return `model.init(rngs, *args, **kwargs)` through `jx.fast_init`, and then apply `rules`.
+
+    Arguments other than arrays, such as `train=False`, stay static, and a `jax.ShapeDtypeStruct`
+    stands for zeros. `rules` are those of `jx.reinit`, over the paths within `"params"`.
+
+    >>> from flax import linen as nn
+    >>> rules = {"bias": jx.initializers.ones}
+    >>> jx.linen.init(nn.Dense(2), jax.random.key(0), jnp.ones(3), rules=rules)["params"]["bias"]
+    Array([1., 1.], dtype=float32)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is {checks.brief(model)}; pass an instance of a Linen module")
+    streams = dict(rngs) if isinstance(rngs, Mapping) else {"params": rngs}
+    for name, key in streams.items():
+        with located(f"the stream {name!r}"):
+            as_key(key)
+    inputs = Arrays((args, kwargs))
+    real = [None if isinstance(array, jax.ShapeDtypeStruct) else array for array in inputs.arrays]
+
+    def call(method: Callable[..., Any], first: Any, real: list[Any], **options: Any) -> Any:
+        pairs = zip(real, inputs.arrays, strict=True)
+        args, kwargs = inputs.rebuild(
+            [jnp.zeros_like(like) if a is None else a for a, like in pairs]
+        )
+        return method(first, *args, **kwargs | options)
+
+    variables = fast_init(lambda streams, real: call(model.init, streams, real), streams, real)
+    if rules is None:
+        return variables
+
+    def forward(params: Any, real: list[Any]) -> Any:
+        return call(model.apply, {**variables, "params": params}, real, rngs=streams, mutable=True)[
+            0
+        ]
+
+    key = streams.get("params", next(iter(streams.values())))
+    params = reinit(forward, variables.get("params"), key, real, rules=rules)
+    return type(variables)({**variables, "params": params})

@@ -1,0 +1,214 @@
+"""Specs, alpha dropout and a fast init for `flax.nnx`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import listing, located
+from jaxnet_init.core.forward import apply_with_state
+from jaxnet_init.core.spec import Spec, as_module
+from jaxnet_init.noise.alpha import alpha_dropout
+from jaxnet_init.noise.selu import STANDARD, as_fixed_point
+from jaxnet_init.random.keys import as_key
+from jaxnet_init.tracing.fast_init import fast_init
+from jaxnet_init.tracing.reinit import reinit
+from jaxnet_init.training import hosting
+
+__all__ = ["AlphaDropout", "Module", "init"]
+
+Model = TypeVar("Model")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """Hides a spec's supplied arrays from NNX, which allows none in a static attribute."""
+
+    spec: Spec
+    names: tuple[str, ...]
+
+
+class Module(nnx.Module):
+    """A spec as an NNX module, called as `module(x, mask=None)`.
+
+    The first level of each path is an attribute, and the rest are dicts, of `nnx.Param` and
+    `nnx.BatchStat`. Like Flax's own layers it starts in training mode, and follows `.train()`,
+    `.eval()` and `nnx.view`.
+
+    Args:
+        spec: a layer or a wrapper.
+        rngs: gives the parameters, and a `"dropout"` stream of its own if the spec has noise.
+        param_dtype: the `dtype` of `jx.init`.
+        sharding: `{selector: axis names}`, kept as each variable's `out_sharding`.
+
+    >>> from flax import nnx
+    >>> model = jx.nnx.Module(jx.Sequential(jx.Dense(4, 2, name="head")), rngs=nnx.Rngs(0))
+    >>> model.head["kernel"].shape, model(jnp.ones((8, 4))).shape
+    ((4, 2), (8, 2))
+    """
+
+    def __init__(
+        self, spec: Spec, *, rngs: nnx.Rngs, param_dtype: Any = None, sharding: Any = None
+    ) -> None:
+        with located("Module"):
+            param_names, state_names = hosting.top_names(as_module(spec, "spec"))
+            sharding = hosting.as_axis_names(sharding, "sharding")
+            if not isinstance(rngs, nnx.Rngs):
+                raise TypeError(f"rngs is {checks.brief(rngs)}; pass nnx.Rngs(seed)")
+        self._static = _Static(spec, tuple(dict.fromkeys(param_names + state_names)))
+        self.deterministic = self.use_running_average = False
+        self.rngs = nnx.data(None)
+        if taken := [name for name in self._static.names if hasattr(self, name)]:
+            raise ValueError(
+                f"an NNX module has its own {listing(taken)}; give the layer another name="
+            )
+
+        def make(kind: type, key: jax.Array | None) -> Any:
+            box = functools.partial(_box, kind)
+            return hosting.first_values(spec, key, param_dtype, sharding, box)
+
+        params = make(nnx.Param, rngs.params()) if param_names else {}
+        for name, variables in _merged(params, make(nnx.BatchStat, None)).items():
+            setattr(self, name, nnx.data(variables))
+        if hosting.may_draw(spec) and ("dropout" in rngs or "default" in rngs):
+            self.rngs = rngs["dropout"].fork()
+
+    @property
+    def spec(self) -> Spec:
+        return self._static.spec
+
+    def set_view(
+        self, deterministic: bool | None = None, use_running_average: bool | None = None
+    ) -> None:
+        """What `nnx.view` calls.
+
+        Args:
+            deterministic: whether dropout and other noise are off.
+            use_running_average: whether statistics are used as they are, and stay so.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+    def __call__(
+        self, x: Any, *, train: bool | None = None, mask: Any = None, rngs: Any = None
+    ) -> Any:
+        """Run the spec. `train` overrides the module's mode, and `rngs` its stream."""
+        spec = self.spec
+        if train is None:
+            train, moving = not self.deterministic, not self.use_running_average
+            spec = spec if train == moving else hosting.with_moving_statistics(spec, moving)
+        rngs = self.rngs if rngs is None else rngs
+        draws = checks.flag(train, "train") and rngs is not None and hosting.may_draw(self.spec)
+        key = _next_key(rngs, "dropout") if draws else None
+        variables = {name: getattr(self, name) for name in self._static.names}
+        params, boxed = (_filtered(variables, is_state) for is_state in (False, True))
+        params, state = jax.tree.map(_value, (params, boxed), is_leaf=_is_variable)
+        y, new = apply_with_state(spec, params, state, x, key=key, train=train, mask=mask)
+        jax.tree.map(_store, boxed, state, new, is_leaf=_is_variable)
+        return y
+
+
+def _box(kind: type, array: jax.Array, names: hosting.Names | None) -> Any:
+    return kind(array) if names is None else kind(array, out_sharding=names)
+
+
+def _merged(first: Any, second: Any) -> dict[str, Any]:
+    both = {name: _merged(first[name], second[name]) for name in first.keys() & second.keys()}
+    return {**first, **second, **both}
+
+
+def _filtered(tree: dict[str, Any], is_state: bool) -> dict[str, Any]:
+    """The statistics, or the rest."""
+    inner = {k: _filtered(v, is_state) for k, v in tree.items() if isinstance(v, dict)}
+    own = {
+        k: v for k, v in tree.items() if k not in inner and isinstance(v, nnx.BatchStat) == is_state
+    }
+    return own | {name: branch for name, branch in inner.items() if branch}
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _value(node: Any) -> Any:
+    return node[...] if _is_variable(node) else node
+
+
+def _store(variable: Any, old: jax.Array, new: jax.Array) -> None:
+    if new is not old:  # or a model in inference could not be closed over by `jax.jit`
+        variable[...] = new
+
+
+def _next_key(rngs: Any, stream: str) -> jax.Array:
+    rngs = rngs[stream] if isinstance(rngs, nnx.Rngs) else rngs
+    return rngs() if isinstance(rngs, nnx.RngStream) else as_key(rngs)
+
+
+class AlphaDropout(nnx.Dropout):
+    """`jx.alpha_dropout`, with the arguments of `nnx.Dropout`, and a `fixed_point`.
+
+    >>> from flax import nnx
+    >>> jx.nnx.AlphaDropout(1.0, rngs=nnx.Rngs(0))(jnp.ones(3)).tolist()
+    [0.0, 0.0, 0.0]
+    """
+
+    def __init__(
+        self, rate: float, *, fixed_point: tuple[float, float] = STANDARD, **options: Any
+    ) -> None:
+        with located("AlphaDropout"):
+            super().__init__(checks.probability(rate, "rate"), **options)
+            self.fixed_point = as_fixed_point(fixed_point, "fixed_point")
+
+    def __call__(self, inputs: Any, *, deterministic: bool | None = None, rngs: Any = None) -> Any:
+        is_off = self.deterministic if deterministic is None else deterministic
+        if is_off is None:
+            raise ValueError(
+                "AlphaDropout: deterministic is None; pass True or False, or use nnx.view"
+            )
+        if is_off or (isinstance(self.rate, float) and not self.rate):
+            return inputs
+        if (rngs := self.rngs if rngs is None else rngs) is None:
+            raise ValueError("AlphaDropout: rngs is None; pass rngs= when you make it or call it")
+        options: Any = {"broadcast_dims": self.broadcast_dims, "fixed_point": self.fixed_point}
+        return alpha_dropout(_next_key(rngs, self.rng_collection), inputs, self.rate, **options)
+
+
+def init(
+    make_model: Callable[[nnx.Rngs], Model], key: jax.Array, *args: Any, rules: Any = None
+) -> Model:
+    """Return `make_model(nnx.Rngs(key))` through `jx.fast_init`, and then apply `rules`.
+
+    `rules` are those of `jx.reinit`. They need example inputs in `args`, for `model(*args)`.
+
+    >>> from flax import nnx
+    >>> make = lambda rngs: nnx.Linear(3, 2, rngs=rngs)
+    >>> rules = {"bias": jx.initializers.ones}
+    >>> jx.nnx.init(make, jax.random.key(0), jnp.ones(3), rules=rules).bias[...].tolist()
+    [1.0, 1.0]
+    """
+    if isinstance(make_model, nnx.Module) or not callable(make_model):
+        raise TypeError(
+            f"make_model is a {type(make_model).__name__}; "
+            "pass a function, such as lambda rngs: Model(..., rngs=rngs)"
+        )
+    with located("init"):
+        as_key(key)
+    graph, params, rest = fast_init(
+        lambda key: nnx.split(make_model(nnx.Rngs(key)), nnx.Param, ...), key
+    )
+    if rules is not None:
+        if not args:
+            raise TypeError("rules need example inputs to read fans from; pass them after the key")
+
+        def forward(params: Any, *args: Any) -> Any:
+            model: Any = nnx.merge(graph, params, rest, copy=True)
+            return model(*args)
+
+        params = reinit(forward, params, key, *args, rules=rules)
+    return nnx.merge(graph, params, rest)

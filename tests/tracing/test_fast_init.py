@@ -1,0 +1,223 @@
+"""`fast_init` against `jax.jit`, on what it recognises and on what it must leave alone."""
+
+import equinox as eqx
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax, random
+
+import jaxnet_init as jx
+from benchmarks import flax_twins
+from tests.support import cpu_mesh, cpu_only
+
+pytestmark = pytest.mark.usefixtures("users_settings")
+
+IMAGES, IDS = np.ones((1, 8, 8, 3), np.float32), np.ones((1, 4), np.int32)
+LECUN = jax.nn.initializers.lecun_normal()
+
+
+def assert_like_jit(fn, *args):
+    ours, theirs = jx.fast_init(fn, *args), jax.jit(fn)(*args)
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert (jax.typeof(a), a.sharding, a.committed) == (jax.typeof(b), b.sharding, b.committed)
+        if jnp.issubdtype(a.dtype, jnp.inexact):
+            a, b, eps = (
+                np.asarray(a, complex),
+                np.asarray(b, complex),
+                float(jnp.finfo(a.dtype).eps),
+            )
+            np.testing.assert_allclose(
+                a, b, 0, max(eps, min(50 * eps, 1e-5)) * abs(b).max(initial=0)
+            )
+        else:
+            assert (a == b).all()
+
+
+def key_chain(key):
+    def step(key, _):
+        key, own = random.split(key)
+        return key, LECUN(own, (3, 4))
+
+    return lax.scan(step, key, length=3)
+
+
+def nested_scans(key):
+    def outer(total, pair):
+        key, scale = pair
+        inner = lax.map(lambda key: scale * LECUN(key, (3, 5)), random.split(key, 2))
+        return total + inner.sum(), (inner, total, jnp.ones(2))
+
+    return lax.scan(outer, 0.0, (random.split(key, 3), jnp.arange(1.0, 4)), reverse=True)
+
+
+def old_counters(key):
+    with jax.threefry_partitionable(False):
+        return random.normal(random.split(key)[1], (3, 4))
+
+
+def haiku(key):
+    net = hk.transform(lambda x: hk.nets.MLP([5, 2])(hk.Conv2D(4, 3)(x)))
+    return net.init(key, IMAGES)
+
+
+FUNCTIONS = {
+    "half precision": lambda k: [LECUN(k, (33, 40), d) for d in (jnp.bfloat16, jnp.float16)],
+    "many rows": lambda k: [
+        random.uniform(k, (700, 801)),
+        random.uniform(k, ()),
+        jnp.zeros((0, 2)),
+    ],
+    "layouts": lambda k: jnp.split(jnp.stack([LECUN(k, (4, 6)).T] * 2).reshape(4, 12) * 2, [1]),
+    "scan": nested_scans,
+    "keys carried by a scan": key_chain,
+    "keys that need JAX": lambda k: LECUN(random.split(k, 5)[jnp.array([3, 1])][0], (3, 3)),
+    "a seed that is drawn": lambda k: LECUN(random.key(random.randint(k, (), -9, 0)), (3, 3)),
+    "vmap": lambda k: jax.vmap(lambda k, s: s * LECUN(k, (3, 4)), out_axes=1)(
+        random.split(k, 4), jnp.arange(4.0)
+    ),
+    "remat in jit": jax.jit(jax.checkpoint(lambda k: LECUN(k, (3, 4)))),
+    "cond": lambda k: lax.cond(
+        random.uniform(k) > 0.5, lambda: random.normal(k, (2,)), lambda: jnp.ones(2)
+    ),
+    "orthogonal": lambda k: jax.nn.initializers.orthogonal()(k, (5, 3)),
+    "a scale for each column": lambda k: random.normal(k, (3, 4)) * jnp.arange(4),
+    "other samplers": lambda k: (
+        random.bernoulli(k, 0.3, (9,)),
+        random.randint(k, (9,), 2, 70),
+        random.permutation(k, 7),
+        random.normal(k, (3,), jnp.complex64),
+    ),
+    "weak types": lambda k: (1.5, jnp.full(3, 2), random.key_data(k), random.fold_in(k, 2**32 - 1)),
+    "integers at their edges": lambda k: (
+        lax.div(-7, 2),
+        jnp.int8(127) + 1,
+        jnp.full(2, 1e20).astype(int),
+    ),
+    "old counters": old_counters,
+    "our initializers": lambda k: nn.Conv(5, 3, kernel_init=jx.initializers.he_normal()).init(
+        k, IMAGES
+    ),
+    "our init": lambda k: jx.init(jx.Repeat(jx.LSTM(3, 3), 2), k),
+    "ResNet": lambda k: flax_twins.ResNet((1,), 2, 3).init(k, IMAGES),
+    "scanned GPT": lambda k: flax_twins.GPT(9, 4, 8, 2, 3, 0.1).init(k, IDS),
+    "init with output": lambda k: flax_twins.GPT(9, 4, 8, 2, 1, 0.1).init_with_output(k, IDS),
+    "NNX": lambda k: nnx.MultiHeadAttention(2, 4, dropout_rate=0.1, rngs=nnx.Rngs(k)),
+    "Equinox": lambda k: eqx.filter(eqx.nn.MLP(3, 2, 4, 1, key=k), eqx.is_array),
+    "Haiku": haiku,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_it_returns_what_jit_does(name, key):
+    assert_like_jit(FUNCTIONS[name], key)
+
+
+@pytest.mark.parametrize(
+    "make", [random.PRNGKey, lambda seed: random.key(seed, impl="rbg"), lambda seed: -seed]
+)
+def test_other_keys_and_seeds(make):
+    def init(key, scale):
+        key = key if key.dtype != np.int32 else random.key(key)
+        return scale * LECUN(random.fold_in(key, 1), (3, 4))
+
+    assert_like_jit(init, make(5), 2.0)
+
+
+def test_float64(x64):
+    assert_like_jit(lambda seed: LECUN(random.key(seed), (5, 300), float), -(2**40))
+
+
+STEPS = [
+    jnp.transpose,
+    jnp.ravel,
+    jnp.tanh,
+    jnp.flip,
+    lambda a: a[1:],
+    lambda a: a / 3 + 1,
+    jnp.sort,
+]
+
+
+@settings(max_examples=10)
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=3),
+    st.lists(st.sampled_from(STEPS), max_size=4),
+)
+def test_random_programs(shape, steps):
+    def init(key):
+        arrays = [random.uniform(key, shape)]
+        for step in steps:
+            arrays.append(step(arrays[-1]))
+        return arrays
+
+    assert_like_jit(init, random.key(1))
+
+
+@cpu_only
+def test_shapes_and_stacks_share_one_program(key, compiles):
+    def init(key):
+        stack = lax.map(lambda key: LECUN(key, (7, 9)), random.split(key, 3))
+        ours = jx.initializers.zeros(key, (3,))
+        return stack, ours, [LECUN(random.fold_in(key, n), (n, 3)).T for n in range(1, 9)]
+
+    jx.fast_init(init, key)
+    assert len(compiles) <= 1
+
+
+def test_a_second_call_compiles_nothing(key, compiles):
+    other = random.key(1)
+    jx.fast_init(FUNCTIONS["orthogonal"], key)
+    compiles.clear()
+    jx.fast_init(FUNCTIONS["orthogonal"], other)
+    assert not compiles
+
+
+def test_no_two_leaves_share_a_buffer(key):
+    def init(key, given):
+        w, q = LECUN(key, (16, 16)), jnp.sort(LECUN(key, (2, 2)))
+        return w, w, w.ravel(), w[:8], jnp.zeros(3), jnp.zeros(3), q, q, given
+
+    given = jnp.ones(64)
+    arrays = (*jx.fast_init(init, key, given), given)
+    assert len({array.unsafe_buffer_pointer() for array in arrays}) == len(arrays)
+
+
+def test_effects_happen(key):
+    seen = []
+    jx.fast_init(lambda key: (jax.debug.callback(seen.append, 1), LECUN(key, (2, 2))), key)
+    jax.effects_barrier()
+    assert seen == [1]
+
+
+@cpu_only
+def test_placement_is_kept(key):
+    split = jax.NamedSharding(cpu_mesh(jax.sharding.AxisType.Auto), jax.P("a"))
+
+    def init(key):
+        return LECUN(key, (4, 4)), jnp.ones(2)
+
+    assert_like_jit(init, jax.device_put(key, jax.devices()[3]))
+    assert_like_jit(jax.jit(init, out_shardings=split), key)
+    assert_like_jit(lambda key: (lax.with_sharding_constraint(init(key)[0], split), 1), key)
+    with jax.default_device(jax.devices()[2]):
+        assert_like_jit(init, random.key(0))
+    with jax.set_mesh(split.mesh):
+        assert_like_jit(init, key)
+
+
+def test_under_a_trace(key):
+    keys, init = random.split(key), FUNCTIONS["remat in jit"]
+    mapped = jax.vmap(lambda key: jx.fast_init(init, key))(keys)
+    np.testing.assert_allclose(mapped[1], init(keys[1]), atol=1e-6)
+
+
+def test_bad_input(key):
+    with pytest.raises(TypeError, match=r"fn is 3; pass a function"):
+        jx.fast_init(3, key)
