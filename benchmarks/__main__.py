@@ -8,7 +8,7 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import dropout, init, networks, weights
+from benchmarks import dropout, foreign, init, networks, weights
 
 BENCHMARKS = {
     "dropout": dropout.dropout,
@@ -24,6 +24,8 @@ BENCHMARKS = {
     "repeat": networks.repeat,
     "load": weights.load,
     "rules": weights.rules,
+    "fast-init": foreign.fast_init,
+    "modules": foreign.modules,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -1,4 +1,4 @@
-"""The networks of `examples/`, written in Flax Linen."""
+"""Networks written in Flax Linen: those of `examples/`, and a plain conv net."""
 
 import functools
 
@@ -25,6 +25,18 @@ class ResNet(nn.Module):
                 y = conv_norm(y, 4 * width, 1, scale_init=nn.initializers.zeros)
                 x = nn.relu(y + (x if index else conv_norm(x, 4 * width, 1, stride)))
         return nn.Dense(self.classes)(x.mean((1, 2)))
+
+
+class ConvNet(nn.Module):
+    """24 kernels, no two of one shape."""
+
+    dtype: object = jnp.float32
+
+    @nn.compact
+    def __call__(self, x):
+        for width in range(32, 224, 8):
+            x = nn.relu(nn.Conv(width, (3, 3), param_dtype=self.dtype)(x))
+        return x
 
 
 class Block(nn.Module):

@@ -1,5 +1,6 @@
 """Networks to initialise, mostly as lists of kernel shapes, and how each library draws them."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -142,3 +143,44 @@ def read_file(path: str) -> Callable[[], Any]:
     from safetensors.numpy import load_file
 
     return lambda: list(load_file(path).values())
+
+
+def unmodified(name: str, fast: bool) -> Callable[[], Any]:
+    """The init function of a model that knows nothing of this library."""
+    import equinox as eqx
+    import haiku as hk
+    import jax
+    import numpy as np
+    from flax import linen as nn
+    from flax import nnx
+
+    import jaxnet_init as jx
+    from benchmarks import flax_twins as twins
+
+    key, image = jax.random.key(0), np.ones((1, 32, 32, 3), np.float32)
+    ids, widths = np.ones((1, 16), np.int32), list(itertools.pairwise(range(32, 232, 8)))
+    init, *args = {
+        "conv net": lambda: (twins.ConvNet().init, image),
+        "conv net in bfloat16": lambda: (twins.ConvNet(jax.numpy.bfloat16).init, image),
+        "conv net in NNX": lambda: [
+            lambda key: [nnx.Conv(*w, (3, 3), rngs=r) for r in [nnx.Rngs(key)] for w in widths]
+        ],
+        "ResNet-50": lambda: (twins.ResNet().init, image),
+        "transformer": lambda: (twins.GPT(1000, 64, 128, 4, 4, 0.1, False).init, ids),
+        "transformer, scanned": lambda: (twins.GPT(1000, 64, 128, 4, 4, 0.1).init, ids),
+        "GPT-2, scanned": lambda: (twins.GPT(50257, 1024, 768, 12, 12, 0.1).init, ids),
+        "BiLSTM, with orthogonal kernels": lambda: (twins.Tagger(999, 32, 64, 5, 0.1).init, ids),
+        "Equinox MLP": lambda: [
+            lambda key: eqx.filter(eqx.nn.MLP(9, 3, 70, 6, key=key), eqx.is_array)
+        ],
+        "Haiku MLP": lambda: (hk.transform(lambda x: hk.nets.MLP([70, 50, 3])(x)).init, image),
+        "one dense layer": lambda: (nn.Dense(3).init, image),
+        "output wanted too": lambda: (twins.ResNet((1, 1), 8).init_with_output, image),
+        "nothing recognised": lambda: (
+            lambda _, key, x: twins.ResNet((1,), 8).init(key, x),
+            jax.random.key(0, impl="rbg"),
+            image,
+        ),
+    }[name]()
+    run = functools.partial(jx.fast_init, init) if fast else jax.jit(init)
+    return lambda: jax.tree.leaves(run(key, *args))

@@ -1,6 +1,5 @@
 """Specs, alpha dropout and a fast init for `flax.nnx`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ from flax import nnx
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
 from jaxnet_init.core.forward import apply_with_state
-from jaxnet_init.core.spec import Spec, as_module
+from jaxnet_init.core.spec import Sealed, Spec, as_module
 from jaxnet_init.noise.alpha import alpha_dropout
 from jaxnet_init.noise.selu import STANDARD, as_fixed_point
 from jaxnet_init.random.keys import as_key
@@ -22,14 +21,6 @@ from jaxnet_init.training import hosting
 __all__ = ["AlphaDropout", "Module", "init"]
 
 Model = TypeVar("Model")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    """Hides a spec's supplied arrays from NNX, which allows none in a static attribute."""
-
-    spec: Spec
-    names: tuple[str, ...]
 
 
 class Module(nnx.Module):
@@ -59,10 +50,11 @@ class Module(nnx.Module):
             sharding = hosting.as_axis_names(sharding, "sharding")
             if not isinstance(rngs, nnx.Rngs):
                 raise TypeError(f"rngs is {checks.brief(rngs)}; pass nnx.Rngs(seed)")
-        self._static = _Static(spec, tuple(dict.fromkeys(param_names + state_names)))
+        self._sealed = Sealed(spec)  # NNX allows no array in a static attribute
+        self._names = tuple(dict.fromkeys(param_names + state_names))
         self.deterministic = self.use_running_average = False
         self.rngs = nnx.data(None)
-        if taken := [name for name in self._static.names if hasattr(self, name)]:
+        if taken := [name for name in self._names if hasattr(self, name)]:
             raise ValueError(
                 f"an NNX module has its own {listing(taken)}; give the layer another name="
             )
@@ -79,7 +71,7 @@ class Module(nnx.Module):
 
     @property
     def spec(self) -> Spec:
-        return self._static.spec
+        return self._sealed.spec
 
     def set_view(
         self, deterministic: bool | None = None, use_running_average: bool | None = None
@@ -106,7 +98,7 @@ class Module(nnx.Module):
         rngs = self.rngs if rngs is None else rngs
         draws = checks.flag(train, "train") and rngs is not None and hosting.may_draw(self.spec)
         key = _next_key(rngs, "dropout") if draws else None
-        variables = {name: getattr(self, name) for name in self._static.names}
+        variables = {name: getattr(self, name) for name in self._names}
         params, boxed = (_filtered(variables, is_state) for is_state in (False, True))
         params, state = jax.tree.map(_value, (params, boxed), is_leaf=_is_variable)
         y, new = apply_with_state(spec, params, state, x, key=key, train=train, mask=mask)

@@ -19,6 +19,19 @@ if TYPE_CHECKING:
 Spec = Any
 
 
+class Sealed:
+    """A spec as one hashable object, for a library that must not look at the arrays inside."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sealed) and self.spec == other.spec
+
+    def __hash__(self) -> int:
+        return hash(self.spec)
+
+
 class _Module(Value):
     """A spec with a forward pass."""
 
@@ -31,6 +44,11 @@ class _Module(Value):
         fields = [getattr(self, field.name) for field in self._fields]
         inside = jax.tree.leaves(fields, is_leaf=lambda value: isinstance(value, Value))
         return max((item._nesting + 1 for item in inside if isinstance(item, _Module)), default=0)
+
+    @property
+    def __fn_or_cls__(self) -> Sealed:
+        """What `flax.linen.jit` keys its cache by. It would else iterate over supplied arrays."""
+        return Sealed(self)
 
     @property
     def _may_draw(self) -> bool:

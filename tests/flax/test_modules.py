@@ -80,6 +80,13 @@ def test_linen_modes_statistics_and_streams(lift, key):
     assert (first != second).any()
 
 
+def test_linen_jit_tells_supplied_arrays_apart(key):
+    module = nn.jit(jx.linen.Module)
+    for array in (EYE, 2 * EYE, jnp.full((4, 4), 3.0)):
+        spec = jx.Dense(4, 4, kernel_init=jx.initializers.supplied(array))
+        assert_close(module(spec).init(key, X)["params"]["kernel"], array, 0)
+
+
 def test_linen_scan(key):
     class Step(nn.Module):
         @nn.compact
@@ -157,7 +164,8 @@ def test_sharding_metadata(key):
     with jax.set_mesh(cpu_mesh(jax.sharding.AxisType.Auto)):
         key = jax.random.key(0)
         variables = jx.linen.Module(NET, sharding=SPLIT).init(key, X)
-        model = jx.nnx.Module(NET, rngs=nnx.Rngs(0), sharding=SPLIT)
+        make = functools.partial(jx.nnx.Module, NET, sharding=SPLIT)
+        model = jx.nnx.init(lambda rngs: make(rngs=rngs), key, X, rules={"head/*": jx.presets.he()})
         optimizer = nnx.Optimizer(model, jx.optimizer(NET, optax.adam(0.1)), wrt=nnx.Param)
         nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: m(X).sum())(m)))(model, optimizer)
         assert nn.get_partition_spec(variables)["params"]["stem"]["kernel"] == jax.P(None, "b")
