@@ -4,9 +4,11 @@ An init is mostly key arithmetic, random bits, elementwise operations and consta
 first and the last, shared tile programs do the rest, and one `jit` does whatever is left.
 """
 
+import contextlib
 import functools
+import gc
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -39,13 +41,26 @@ def fast_init(fn: Callable[..., Any], *args: Any) -> Any:
     leaves = jax.tree.leaves(args)
     if not runs_on_host(*leaves):
         return jax.jit(fn)(*args)
-    traced = trace(fn, *args)
-    if (plan := _PLANS.get(traced.jaxpr)) is None:
-        plan = _PLANS[traced.jaxpr] = _Plan(traced.jaxpr)
-    if plan.is_for_jit:
-        with plainly(True):  # or it would be traced again
-            return jax.jit(fn)(*args)
-    return jax.tree.unflatten(traced.out_tree, _Run(plan, leaves).outputs())
+    with _collector_paused():
+        traced = trace(fn, *args)
+        if (plan := _PLANS.get(traced.jaxpr)) is None:
+            plan = _PLANS[traced.jaxpr] = _Plan(traced.jaxpr)
+        if not plan.is_for_jit:
+            return jax.tree.unflatten(traced.out_tree, _Run(plan, leaves).outputs())
+    with plainly(True):  # or it would be traced again
+        return jax.jit(fn)(*args)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes enough lasting objects to set off a full collection, which frees few."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _Unlooper(Walker):

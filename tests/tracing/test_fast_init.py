@@ -1,5 +1,7 @@
 """`fast_init` against `jax.jit`, on what it recognises and on what it must leave alone."""
 
+import gc
+
 import equinox as eqx
 import haiku as hk
 import jax
@@ -221,3 +223,6 @@ def test_under_a_trace(key):
 def test_bad_input(key):
     with pytest.raises(TypeError, match=r"fn is 3; pass a function"):
         jx.fast_init(3, key)
+    with pytest.raises(ZeroDivisionError):
+        jx.fast_init(lambda: 1 / 0)
+    assert gc.isenabled()
