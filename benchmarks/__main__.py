@@ -8,7 +8,7 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import dropout, foreign, init, networks, weights
+from benchmarks import dropout, foreign, init, networks, reports, weights
 
 BENCHMARKS = {
     "dropout": dropout.dropout,
@@ -26,6 +26,9 @@ BENCHMARKS = {
     "rules": weights.rules,
     "fast-init": foreign.fast_init,
     "modules": foreign.modules,
+    "diagnose": reports.diagnose,
+    "stats": reports.layer_stats,
+    "summary": reports.summary,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

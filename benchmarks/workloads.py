@@ -184,3 +184,70 @@ def unmodified(name: str, fast: bool) -> Callable[[], Any]:
     }[name]()
     run = functools.partial(jx.fast_init, init) if fast else jax.jit(init)
     return lambda: jax.tree.leaves(run(key, *args))
+
+
+def classifier(name: str) -> tuple[Any, ...]:
+    """A network, its parameters and state, a batch, and the loss of its output."""
+    import jax
+    import numpy as np
+
+    import jaxnet_init as jx
+    from examples.gpt import gpt
+    from examples.resnet import resnet
+    from examples.training import cross_entropy
+
+    def mlp(depth: int, width: int) -> Any:
+        return jx.Sequential(*[jx.Dense(width, width), jx.Activation("selu")] * depth)
+
+    random, tanh = np.random.default_rng(0), jx.Sequential(jx.Dense(64, 64), jx.Activation("tanh"))
+    net, shape = {
+        "MLP, 16 layers of 128": lambda: (mlp(16, 128), (128, 128)),
+        "MLP, 8 layers of 1,024": lambda: (mlp(8, 1024), (250, 1024)),
+        "ResNet-50": lambda: (resnet(), (8, 64, 64, 3)),
+        "GPT": lambda: (gpt(2000, 128, 192, 6, 6, 0.1), (8, 128)),
+        "1,000 tanh": lambda: (jx.Repeat(tanh, 1000), (128, 64)),
+    }[name]()
+    labels = jax.device_put(random.integers(10, size=shape if name == "GPT" else shape[0]))
+    x = labels if name == "GPT" else jax.device_put(random.standard_normal(shape, np.float32))
+    loss = functools.partial(cross_entropy, labels=labels)
+    return net, jx.init(net, jax.random.key(0)), jx.init_state(net), x, loss
+
+
+def looked_at(name: str, look: bool) -> Callable[[], Any]:
+    """`diagnose`, or a jitted step of plain gradient descent."""
+    import jax
+
+    import jaxnet_init as jx
+
+    net, params, state, x, loss = classifier(name)
+    key = jax.random.key(1)
+
+    def objective(params: Any, state: Any, x: Any, key: Any) -> Any:
+        output, state = jx.apply_with_state(net, params, state, x, key=key, train=True)
+        return loss(output), state
+
+    @jax.jit
+    def step(params: Any, *rest: Any) -> Any:
+        grads, state = jax.grad(objective, has_aux=True)(params, *rest)
+        return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), state
+
+    def diagnose() -> list[Any]:
+        jx.diagnose(net, params, x, state=state, key=key, train=True, loss=loss)
+        return []
+
+    return diagnose if look else lambda: jax.tree.leaves(step(params, state, x, key))
+
+
+def large_summary() -> Callable[[], Any]:
+    import jax
+
+    import jaxnet_init as jx
+    from examples.gpt import gpt
+
+    jax.devices()
+
+    def show() -> list[Any]:
+        str(jx.summary(gpt(50257, 1024, 1600, 25, 48, 0.1), (8, 1024)))
+        return []
+
+    return show

@@ -44,6 +44,10 @@ from jaxnet_init.noise.plain import dropout, gaussian_dropout, gaussian_noise
 from jaxnet_init.presets.moments import gain
 from jaxnet_init.presets.with_init import WithInit
 from jaxnet_init.random.keys import key_for
+from jaxnet_init.reports.metrics import Metrics
+from jaxnet_init.reports.plots import plot_reports
+from jaxnet_init.reports.stats import diagnose, grad_with_stats, layer_stats
+from jaxnet_init.reports.summary import summary
 from jaxnet_init.tracing.fast_init import fast_init
 from jaxnet_init.tracing.infer import infer
 from jaxnet_init.tracing.lsuv import lsuv
@@ -99,6 +103,7 @@ __all__ = [
     "LayerNorm",
     "MaskZero",
     "MaxPool",
+    "Metrics",
     "MultiHeadAttention",
     "PReLU",
     "Parallel",
@@ -123,6 +128,7 @@ __all__ = [
     "constraints",
     "decay_mask",
     "describe",
+    "diagnose",
     "dropout",
     "fast_init",
     "flatten",
@@ -130,6 +136,7 @@ __all__ = [
     "gain",
     "gaussian_dropout",
     "gaussian_noise",
+    "grad_with_stats",
     "infer",
     "init",
     "init_state",
@@ -137,16 +144,19 @@ __all__ = [
     "is_bias",
     "is_weight",
     "key_for",
+    "layer_stats",
     "leaf",
     "lsuv",
     "num_params",
     "optimizer",
     "param_keys",
+    "plot_reports",
     "presets",
     "register",
     "reinit",
     "select",
     "static",
+    "summary",
     "to_config",
     "unflatten",
     "unwrap",

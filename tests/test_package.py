@@ -20,6 +20,7 @@ RANKS = {
     "presets": 5,
     "weights": 5,
     "tracing": 6,
+    "reports": 6,
 }
 SOURCES = sorted((ROOT / "jaxnet_init").glob("*/*.py"))
 

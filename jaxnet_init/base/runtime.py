@@ -52,12 +52,17 @@ def sharded_like_batch(function: Callable[..., jax.Array], x: jax.Array, *rest: 
 
     The output is split along its first axis as `x` is.
     """
-    shardings = [jax.typeof(array).sharding for array in (x, *rest)]
+    return placed_by_compiler(function, jax.P(*jax.typeof(x).sharding.spec[:1]), x, *rest)
+
+
+def placed_by_compiler(function: Callable[..., jax.Array], spec: jax.P, *args: Any) -> jax.Array:
+    """`function(*args)`, with explicit mesh axes made automatic inside, and this spec after."""
+    shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(args)]
     if not (split := [sharding for sharding in shardings if any(sharding.spec)]):
-        return function(x, *rest)
-    placed = split[0].update(spec=jax.P(*shardings[0].spec[:1]))
+        return function(*args)
+    placed = split[0].update(spec=spec)
     with jax.sharding.use_abstract_mesh(placed.mesh):
-        return jax.sharding.auto_axes(function, out_sharding=placed)(x, *rest)
+        return jax.sharding.auto_axes(function, out_sharding=placed)(*args)
 
 
 def vector_jit(*static_argnames: str) -> Callable[[Function], Function]:

@@ -49,8 +49,9 @@ class Repeat(Wrapper):
         leaves, structure = jax.tree.flatten(self)
         traced = [item if _may_vary(item) else None for item in leaves]
         fixed = structure, tuple(None if _may_vary(item) else item for item in leaves)
+        observer = ctx._observer and ctx._observer.inside(ctx._node)
         output, mask, statistics = _scan(
-            fixed, ctx.path, ctx.train, traced, params, x, ctx.mask, key
+            fixed, ctx.path, ctx.train, traced, (params, observer), x, ctx.mask, key
         )
         ctx.absorb(Effects(mask["new"] if mask else ctx.mask, statistics))
         return output
@@ -64,7 +65,7 @@ def _may_vary(leaf: Any) -> bool:
 # Jitted on the spec, or each eager call would compile its scan again.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _scan(
-    fixed: Any, path: str, train: bool, traced: Any, params: Any, x: Any, mask: Any, key: Any
+    fixed: Any, path: str, train: bool, traced: Any, stacked: Any, x: Any, mask: Any, key: Any
 ) -> tuple[Any, dict[str, jax.Array], dict[str, jax.Array]]:
     """The output, the mask if the layer changes it, and the stacked statistics."""
     leaves = (a if b is None else b for a, b in zip(fixed[1], traced, strict=True))
@@ -73,13 +74,13 @@ def _scan(
 
     @jax.jit
     def step(carry: Any, each: Any) -> tuple[Any, dict[str, jax.Array]]:
-        (x, changed), (params, key) = carry, each
-        ctx = Context(node, train, changed.get("new", mask)).with_key(key)
+        (x, changed), ((params, observer), key) = carry, each
+        ctx = Context(node, train, changed.get("new", mask), _observer=observer).with_key(key)
         output = ctx.run(node, params, x)
         is_new = changed or ctx.output_mask is not mask
         return (output, {"new": ctx.output_mask} if is_new else {}), ctx.effects.statistics
 
-    slices = (params, None if key is None else jax.random.split(key, spec.n))
+    slices = (stacked, None if key is None else jax.random.split(key, spec.n))
     one = jax.eval_shape(lambda slices: jax.tree.map(lambda array: array[0], slices), slices)
     (output, changed), _ = step.eval_shape((x, {}), one)
     start = _like(output, x), {name: _first_mask(mask, new) for name, new in changed.items()}

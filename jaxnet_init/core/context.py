@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 from jaxnet_init.base.errors import located, suggest
 from jaxnet_init.core.masks import Mask
@@ -23,11 +24,23 @@ class Effects:
         mask: the output's mask.
         statistics: new values, by path.
         ended_time: whether the time axis was reduced away.
+        observed: for an observer, each child's output and the trace that it belongs to.
     """
 
     mask: Mask = None
     statistics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     ended_time: bool = False
+    observed: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+
+
+class Observer(Protocol):
+    """A pytree that sees every output, for reports. A `Repeat` scans over its leaves."""
+
+    def observe(self, node: Node, earlier: Any, output: Any, mask: Mask) -> Any:
+        """Return the output unchanged. `earlier` has the input and the children's outputs."""
+
+    def inside(self, node: Node) -> Self:
+        """The part of this observer that the node needs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +58,7 @@ class Context:
     mask: Mask = None
     _keys: tuple[dict[str, int], Keys] | None = None
     effects: Effects = dataclasses.field(default_factory=Effects)
+    _observer: Observer | None = None
 
     @property
     def path(self) -> str:
@@ -68,6 +82,13 @@ class Context:
         with located(node.place):
             output = node.spec.forward(params, x, inner)
         self.absorb(inner.effects)
+        if self._observer is None:
+            return output
+        # What a child gave inside a scan of the layer's own is gone by now.
+        trace = get_opaque_trace_state()
+        earlier = [x, *(y for made_in, y in inner.effects.observed if made_in == trace)]
+        output = self._observer.observe(node, earlier, output, inner.output_mask)
+        self.effects.observed.append((trace, output))
         return output
 
     def absorb(self, effects: Effects) -> None:

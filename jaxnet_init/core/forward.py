@@ -9,7 +9,7 @@ import numpy as np
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
 from jaxnet_init.core import masks
-from jaxnet_init.core.context import Context
+from jaxnet_init.core.context import Context, Observer
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec, as_module
 from jaxnet_init.core.trees import read
@@ -44,7 +44,7 @@ def apply(
             f"the spec keeps the statistics {listing(list(outline.statistics))}; "
             "call jx.apply_with_state, with a state from jx.init_state"
         )
-    return _forward(outline, params, {}, x, key, train, mask)[0]
+    return forward(outline, params, {}, x, key, train, mask)[0]
 
 
 def apply_with_state(
@@ -59,18 +59,28 @@ def apply_with_state(
 ) -> tuple[Any, Any]:
     """Return `(output, new state)`, given a state from `init_state`. Otherwise as `apply`."""
     outline = Outline(as_module(spec, "spec"))
-    output, statistics = _forward(outline, params, state, x, key, train, mask)
+    output, statistics = forward(outline, params, state, x, key, train, mask)
     return output, outline.nest(statistics)
 
 
-def _forward(
-    outline: Outline, params: Any, state: Any, x: Any, key: Any, train: bool, mask: Any
+def forward(
+    outline: Outline,
+    params: Any,
+    state: Any,
+    x: Any,
+    key: Any,
+    train: bool,
+    mask: Any,
+    observer: Observer | None = None,
 ) -> tuple[Any, dict[str, jax.Array]]:
+    """The output, and the new statistics by path."""
     with located("apply"):
         statistics = read(state, outline.statistics, "state")
         values = read(params, outline.params, "params") | statistics
         mask = None if mask is None else masks.as_mask(mask, x)
-        ctx = Context(outline.root, checks.flag(train, "train"), mask).with_key(key)
+        ctx = Context(outline.root, checks.flag(train, "train"), mask, _observer=observer).with_key(
+            key
+        )
     # As under jit, layers see JAX arrays, not NumPy's with their other promotion rules.
     values, x = jax.tree.map(
         lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, (values, x)

@@ -53,7 +53,11 @@ class _Module(Value):
     @property
     def _may_draw(self) -> bool:
         """Whether its own `forward` might ask for a key, as any that a user wrote might."""
-        return not type(self).forward.__module__.startswith("jaxnet_init.")
+        return not self._is_built_in
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self).forward.__module__.startswith("jaxnet_init.")
 
     def forward(self, params: Any, x: Any, ctx: "Context") -> Any:
         """Compute the output for `x`, given this spec's own parameters."""

@@ -39,7 +39,7 @@ MIXED = layers(
         (PLAIN, X, presets.critical("tanh")),
         (PLAIN, X, {jx.select(layer=jx.Conv): presets.torch(), "dense_0/bias": initializers.ones}),
         (RESIDUAL, X, presets.fixup()),
-        (resnet((2, 1), 4, 3), normals(1, 16, 16, 3), presets.gpt2()),
+        (resnet((2, 1), 4, classes=3), normals(1, 16, 16, 3), presets.gpt2()),
         (gpt(9, 6, 8, 2, 3, 0.1), IDS, presets.gpt2()),
         *[(MIXED, X, p()) for p in (presets.he, presets.torch, presets.flax, presets.dl4j)],
         (MIXED, X, {jx.select(role="weight"): initializers.glorot_uniform()}),

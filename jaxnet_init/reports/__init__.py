@@ -1,0 +1,1 @@
+"""Summaries, statistics and findings, and the forms in which people read them."""

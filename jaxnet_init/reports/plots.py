@@ -1,0 +1,71 @@
+"""Signal and gradient against depth."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxnet_init.base import checks
+from jaxnet_init.reports.tables import printable
+
+_PANELS = {
+    "std": ("Signal", "standard deviation of the output"),
+    "grad_mean_abs": ("Gradient", "mean absolute gradient of the output"),
+}
+
+
+def plot_reports(reports: Mapping[str, Any], axes: Any = None) -> Any:
+    """Draw `{label: report}` on one figure, or on a pair of Matplotlib axes, and return the figure.
+
+    There is a point for each weight layer. A cross marks the first fault, and a zero or a
+    non-finite value leaves a gap. This needs the `plot` extra.
+    """
+    if not isinstance(reports, Mapping) or not all(
+        hasattr(r, "findings") for r in reports.values()
+    ):
+        raise TypeError(f"reports is {checks.brief(reports)}; pass {{label: jx.diagnose(...)}}")
+    from matplotlib import pyplot, ticker
+
+    if axes is None:
+        _, axes = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+    if np.shape(axes) != (2,):
+        raise TypeError(f"axes is {checks.brief(axes)}; pass two, as from plt.subplots(1, 2)")
+    for name, report in reports.items():
+        _draw(report, printable(str(name)), axes)
+    for panel, (title, measure) in zip(axes, _PANELS.values(), strict=True):
+        panel.set(title=title, xlabel="weight layer", ylabel=measure)
+        panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+        panel.grid(alpha=0.3)
+        _set_log_scale(panel)
+    if lines := [line for line in axes[0].lines if line.get_gid()]:
+        legend = axes[0].legend(lines, [line.get_gid() for line in lines], fontsize="small")
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return axes[0].figure
+
+
+def _draw(report: Any, name: str, axes: Any) -> None:
+    is_point = np.array([row.has_weights for row in report._rows.layers], bool)
+    is_point |= not is_point.any()
+    depths, marks = np.cumsum(is_point), list(report._marked().items())[:1]
+    caption = ": ".join(filter(None, [name, *(kind for _, kind in marks)]))
+    style = {"marker": "." if is_point.sum() <= 60 else ""}
+    for panel, field in zip(axes, _PANELS, strict=True):
+        values = report._layers[field].astype(float)[is_point]
+        values[~(np.isfinite(values) & (values > 0))] = np.nan
+        (line,) = panel.plot(depths[is_point], values, gid=caption, **style)
+        style["color"] = line.get_color()
+        drawn = np.flatnonzero(~np.isnan(values))
+        for row, _ in marks if len(drawn) else ():
+            depth = max(depths[row], 1)
+            nearest = values[drawn[np.abs(drawn + 1 - depth).argmin()]]
+            panel.plot(depth, nearest, "X", color=style["color"], ms=10, mec="white", zorder=3)
+
+
+def _set_log_scale(panel: Any) -> None:
+    """Over two decades at least, or a level line would be magnified into a slope."""
+    values = np.concatenate([[np.nan], *(np.ravel(line.get_ydata()) for line in panel.lines)])
+    logs = np.log10(values[values > 0]) if (values > 0).any() else np.zeros(1)
+    middle, half = (logs.max() + logs.min()) / 2, max(np.ptp(logs) * 0.56, 1)
+    panel.set_ylim(10 ** (middle - half), 10 ** (middle + half))
+    panel.set_yscale("log")

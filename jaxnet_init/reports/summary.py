@@ -1,0 +1,141 @@
+"""What a spec holds, layer by layer. Nothing is allocated."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import located
+from jaxnet_init.containers.repeat import Repeat
+from jaxnet_init.core.forward import forward
+from jaxnet_init.core.outline import Outline, Table
+from jaxnet_init.core.param import WEIGHT_ROLES, Param
+from jaxnet_init.core.queries import resolve
+from jaxnet_init.core.spec import Spec, as_module
+from jaxnet_init.layers.activation import Activation
+from jaxnet_init.layers.embedding import Embedding
+from jaxnet_init.reports import tables
+from jaxnet_init.reports.probes import Log, Place, Probes, places
+
+_HEADERS = ("layer", "type", "output", "parameter", "shape", "init", "fan_in", "fan_out", "count")
+_LONGEST_INIT = 48
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """A table of layers and parameters, with the counts of elements and the bytes of them all."""
+
+    _table: tables.Table
+    trainable: int
+    frozen: int
+    statistics: int
+    bytes: int
+
+    def text(self, *, fold: bool = True) -> str:
+        """The table and the totals."""
+        return f"{self._table.text(fold=fold)}\n\n{self._totals()}"
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        return tables.page(self._table.html(), tables.paragraph(self._totals()))
+
+    def _totals(self) -> str:
+        power = min(max(len(str(self.bytes)) - 1, 0) // 3, 4)
+        size = f" ({self.bytes / 1000**power:.1f} {' kMGT'[power]}B)" if power else ""
+        state = f", and {self.statistics:,} statistics" if self.statistics else ""
+        return (
+            f"{self.trainable + self.frozen:,} parameters: {self.trainable:,} trainable, "
+            f"{self.frozen:,} frozen{state}. {self.bytes:,} bytes{size}."
+        )
+
+
+def summary(spec: Spec, input_shape: Any = None, *, dtype: Any = None) -> Summary:
+    """List a spec's layers, wrappers, shapes, initializers, fans, counts and bytes.
+
+    Args:
+        spec: any spec.
+        input_shape: with the batch axis, or a `jax.ShapeDtypeStruct`. It adds output shapes.
+        dtype: as for `init`.
+
+    >>> report = jx.summary(jx.Sequential(jx.Frozen(jx.Dense(4, 8)), jx.Dense(8, 2)), (32, 4))
+    >>> report.trainable, report.frozen, report.bytes
+    (18, 40, 232)
+    """
+    outline = Outline(spec, "named")
+    table, found = resolve(outline.root.table, dtype), list(places(outline.root))
+    outputs = {} if input_shape is None else _output_shapes(outline, table, found, input_shape)
+    owned: dict[str, list[str]] = {place.node.path: [] for place in found}
+    for path in table:
+        owner = path
+        while owner and owner not in owned:
+            owner = owner.rpartition("/")[0]
+        owned.setdefault(owner, []).append(path)
+    types, rows = {place.node.path: _type(place) for place in found}, []
+    for layer, paths in owned.items():
+        first = [layer, types.get(layer, ""), ", ".join(map(str, outputs.get(layer, ())))]
+        for cells in [_cells(p.removeprefix(layer).lstrip("/"), table[p]) for p in paths] or [
+            [""] * 6
+        ]:
+            rows.append(first + cells)
+            first = [""] * 3
+    kept = [i for i, header in enumerate(_HEADERS) if outputs or header != "output"]
+    headers, *rows = ([row[i] for i in kept] for row in (_HEADERS, *rows))
+    params = [table[path] for path in outline.params]
+    statistics = [table[path] for path in outline.statistics]
+    return Summary(
+        tables.Table(headers, rows, len(headers) - 3),
+        trainable=sum(param.size for param in params if not param.frozen),
+        frozen=sum(param.size for param in params if param.frozen),
+        statistics=sum(param.size for param in statistics),
+        bytes=sum(param.size * param.dtype.itemsize for param in params + statistics),
+    )
+
+
+def _output_shapes(
+    outline: Outline, table: Table, found: list[Place], given: Any
+) -> dict[str, Any]:
+    with located("summary"):
+        as_module(outline.root.spec, "spec")
+        if not hasattr(given, "dtype") or not hasattr(given, "shape"):
+            takes_ids = any(isinstance(place.node.spec, Embedding) for place in found[:1])
+            shape = checks.shape(given, "input_shape")
+            given = jax.ShapeDtypeStruct(shape, np.int32 if takes_ids else np.float32)
+    params, state = (
+        outline.nest({at: jax.ShapeDtypeStruct(table[at].shape, table[at].dtype) for at in paths})
+        for paths in (outline.params, outline.statistics)
+    )
+    probes = Probes({}, Log())
+    with jax.numpy_dtype_promotion("standard"):  # only shapes matter
+        jax.eval_shape(
+            lambda p, s, x: forward(outline, p, s, x, None, False, None, probes),
+            params,
+            state,
+            given,
+        )
+    return probes.log.shapes
+
+
+def _type(place: Place) -> str:
+    spec = place.node.spec
+    name = type(spec).__name__
+    if isinstance(spec, Activation):
+        name = repr(spec.replace(name=None))
+    around = [
+        f"Repeat×{w.n}" if isinstance(w, Repeat) else type(w).__name__ for w in place.wrappers
+    ]
+    return f"{name} in {', '.join(around[::-1])}" if around else name
+
+
+def _cells(name: str, param: Param) -> list[str]:
+    if param.tie is not None:
+        return [name, str(param.shape), f"tied to {param.tie.to}", "", "", "0"]
+    init = " ".join(repr(param.init).split())
+    init = init if len(init) <= _LONGEST_INIT else f"{init[: _LONGEST_INIT - 3]}..."
+    fans = param.fans() if param.role in WEIGHT_ROLES else (None, None)
+    shown = ("" if fan is None else f"{fan:,.2f}".rstrip("0").rstrip(".") for fan in fans)
+    return [name, str(param.shape), init, *shown, f"{math.prod(param.shape):,}"]
