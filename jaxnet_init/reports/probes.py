@@ -64,9 +64,35 @@ def _is_row(node: Node) -> bool:
 
 @dataclasses.dataclass(eq=False)
 class Log:
-    """What is learnt while tracing: each layer's output shapes, in the order of first calls."""
+    """What is learnt while tracing.
+
+    Attributes:
+        shapes: each layer's output shapes, in the order of first calls.
+        is_plain: whether every output is one array of floats, of one shape and with no mask.
+    """
 
     shapes: dict[str, list[tuple[int, ...]]] = dataclasses.field(default_factory=dict)
+    is_plain: bool = True
+
+    def note(self, path: str, output: Any, mask: masks.Mask) -> None:
+        shapes = [jnp.shape(y) for y in jax.tree.leaves(output)]
+        is_array = isinstance(output, jax.Array) and is_real(output)
+        self.is_plain &= (
+            self.shapes.setdefault(path, shapes) == shapes and is_array and mask is None
+        )
+
+
+class Copy(NamedTuple):
+    """A probe that takes the arrays themselves, to be measured later."""
+
+    output: Any
+    grad: Any
+    calls: Any
+
+
+def is_real(array: Any) -> bool:
+    """Whether it holds any values, and those are real floats."""
+    return bool(array.size and jnp.issubdtype(array.dtype, jnp.floating))
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["log"])
@@ -74,7 +100,7 @@ class Log:
 class Probes:
     """A `Context`'s observer. Without arrays it only keeps the log."""
 
-    arrays: dict[str, jax.Array]
+    arrays: dict[str, Any]
     log: Log
 
     def inside(self, node: Node) -> Self:
@@ -86,7 +112,7 @@ class Probes:
             # A user's container may stop a gradient, and with it the measurements before it.
             is_ours = node.spec._is_built_in
             return output if is_ours or not self.arrays else _tap(output, None, earlier, None)
-        self.log.shapes.setdefault(node.path, [jnp.shape(y) for y in jax.tree.leaves(output)])
+        self.log.note(node.path, output, mask)
         if node.path not in self.arrays:
             return output
         may_stop = not (
@@ -115,13 +141,18 @@ def _tap(output: Any, probe: Any, earlier: Any, mask: masks.Mask) -> Any:
 def _tap_forward(output: Any, probe: Any, earlier: Any, mask: masks.Mask) -> tuple[Any, Any]:
     if probe is None or (y := first_array(output)) is None:
         return output, (None, None, earlier)
+    if isinstance(probe, Copy):
+        return output, (Copy(y.astype(probe.output.dtype), None, None), None, earlier)
     mask = fitting(mask, y)
     return output, (measures.of_output(y, mask).astype(probe.dtype), mask, earlier)
 
 
 def _tap_backward(kept: Any, cotangent: Any) -> tuple[Any, ...]:
     seen, mask, earlier = kept
-    if seen is not None:
+    if isinstance(seen, Copy):
+        dtype = seen.output.dtype
+        seen = Copy(seen.output, cotangent.astype(dtype), jnp.ones((), dtype))
+    elif seen is not None:
         size = measures.mean_abs(first_array(cotangent), mask).astype(seen.dtype)
         seen = jnp.concatenate([seen, size[None], jnp.ones(1, seen.dtype)])  # 1 counts the calls
     zeros = jax.tree.map(lambda a: None if first_array(a) is None else jnp.zeros_like(a), earlier)

@@ -68,12 +68,11 @@ class Rows:
 
     layers: tuple[LayerRow, ...]
     params: tuple[ParamRow, ...]
-    layer_paths: tuple[str, ...]
     layer_order: tuple[int, ...]
     param_order: tuple[int, ...]
 
     def __hash__(self) -> int:
-        return hash((self.layer_paths, len(self.layers)))
+        return hash((self.layers[:1], len(self.layers)))
 
 
 def rows_of(outline: Outline, log: Log) -> Rows:
@@ -115,7 +114,6 @@ def rows_of(outline: Outline, log: Log) -> Rows:
     return Rows(
         tuple(layers),
         ordered,
-        tuple(log.shapes),
         _positions([(row.path, row.slice) for row in layers], grouped),
         _positions(ordered, declared),
     )

@@ -1,30 +1,32 @@
 """One forward and one backward pass, with statistics of every layer and parameter."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet_init.base import checks
-from jaxnet_init.base.errors import listing, located
-from jaxnet_init.core import masks
-from jaxnet_init.core.forward import forward
-from jaxnet_init.core.outline import Outline
-from jaxnet_init.core.spec import Spec, as_module
+from jaxnet_init.base.host import on_host as runs_on_host
+from jaxnet_init.base.runtime import vector_jit
+from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read
-from jaxnet_init.initializers import normal
-from jaxnet_init.random.keys import as_key
-from jaxnet_init.reports import measures
+from jaxnet_init.reports import measures, on_host
 from jaxnet_init.reports.findings import find
-from jaxnet_init.reports.probes import FIELDS, Log, Probes, first_array, fitting, places
+from jaxnet_init.reports.passes import Call, Loss, both_passes, prepare
+from jaxnet_init.reports.probes import (
+    FIELDS,
+    Copy,
+    first_array,
+    fitting,
+    is_real,
+)
 from jaxnet_init.reports.report import Report
-from jaxnet_init.reports.rows import Rows, label, rows_of
+from jaxnet_init.reports.rows import Rows, label
 
-Loss = Callable[[Any], jax.Array]
+# Of all outputs together. Past this, copies of them and their gradients would take a gigabyte.
+_MOST_COPIED = 2**27
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +65,7 @@ class Stats:
 
 
 class Step(NamedTuple):
-    """What `grad_with_stats` returns. `loss` is None if no loss was given."""
+    """What `grad_with_stats` returns."""
 
     loss: Any
     grads: Any
@@ -94,7 +96,8 @@ def diagnose(
     >>> finding.kind, finding.path
     ('exploding', 'dense_0')
     """
-    return _step(spec, params, x, state, key, train, loss, mask, False).stats.report()
+    call = prepare(spec, params, x, state, key, train, mask, loss)
+    return (_on_host(call) or _in_program(call, False).stats).report()
 
 
 def layer_stats(
@@ -115,7 +118,7 @@ def layer_stats(
     >>> stats.layer_labels, stats.layers["std"].shape
     (['Dense[0]', 'Dense[1]', 'Dense[2]'], (3,))
     """
-    return _step(spec, params, x, state, key, train, loss, mask, False).stats
+    return _in_program(prepare(spec, params, x, state, key, train, mask, loss), False).stats
 
 
 def grad_with_stats(
@@ -130,102 +133,77 @@ def grad_with_stats(
     mask: Any = None,
 ) -> Step:
     """Return `(loss, grads, new state, layer_stats)`, all from the same two passes."""
-    return _step(spec, params, x, state, key, train, loss, mask, True)
+    return _in_program(prepare(spec, params, x, state, key, train, mask, loss), True)
 
 
-def _step(
-    spec: Spec,
-    params: Any,
-    x: Any,
-    state: Any,
-    key: Any,
-    train: bool,
-    loss: Any,
-    mask: Any,
-    has_grads: bool,
-) -> Step:
-    # The loss runs between two programs. Inside one, whatever it closes over would go stale.
-    with located("diagnose"):
-        spec, train = as_module(spec, "spec"), checks.flag(train, "train")
-        key = None if key is None else as_key(key)
-        mask = None if mask is None else masks.as_mask(mask, x)
-        if not (loss is None or callable(loss)):
-            raise TypeError(f"loss is {checks.brief(loss)}; pass a function of the output")
-    output, pull_back, (state, rows) = _forward(spec, params, x, state, key, train, mask)
-    value, cotangent = (None, None) if loss is None else _differentiate(loss, output)
-    grads, stats = _backward(spec, params, x, mask, output, pull_back, cotangent, rows, has_grads)
-    return Step(value, grads, state, stats)
+@vector_jit("has_grads")
+def _in_program(call: Call, has_grads: bool) -> Step:
+    survey, width = call.survey, len(FIELDS) + 1
+    probes = {path: jnp.zeros((*stack, width), float) for path, stack in survey.stacks.items()}
+    value, grads, state, probes = both_passes(call, probes)
+    seen = (probes[path].reshape(-1, width) for path in survey.stacks)
+    layers = [table[:, :-1] / jnp.maximum(table[:, -1:], 1) for table in seen]
+    params = [measures.of_slices(*each) for each in _with_grads(call, grads)]
+    signal = first_array(call.x)
+    given = None if signal is None else measures.of_output(signal, fitting(call.mask, signal))
+    stats = _assembled(jnp, survey.rows, layers, params, given)
+    return Step(value, grads, state, stats) if has_grads else Step(None, None, None, stats)
 
 
-@functools.partial(jax.jit, static_argnames="train")
-def _forward(spec: Spec, params: Any, x: Any, state: Any, key: Any, train: bool, mask: Any) -> Any:
-    outline, log = Outline(spec), Log()
-    if outline.statistics and state is None:
-        raise ValueError(
-            f"the spec keeps the statistics {listing(list(outline.statistics))}; "
-            "pass state=jx.init_state(spec), and train=True to see it as it trains"
-        )
-
-    def run(params: Any, probes: dict[str, jax.Array]) -> tuple[Any, Any]:
-        observer = Probes(probes, log)
-        return forward(outline, params, state or {}, x, key, train, mask, observer)
-
-    stacks = {place.node.path: place.stack for place in places(outline.root)}
-    probes = {path: jnp.zeros((*stack, len(FIELDS) + 1), float) for path, stack in stacks.items()}
-    output, pull_back, statistics = jax.vjp(run, params, probes, has_aux=True)
-    if first_array(output) is None:
-        raise TypeError("the output has no floats, and so no gradient; leave out the last layer")
-    return output, pull_back, (outline.nest(statistics), rows_of(outline, log))
+def _on_host(call: Call) -> Stats | None:
+    """The same, measured in NumPy, since compiling the statistics takes longer than the passes."""
+    survey, arrays = call.survey, jax.tree.leaves((call.params, call.x))
+    size = sum(row.size for row in survey.rows.layers)
+    signal = first_array(call.x)
+    is_plain = survey.log.is_plain and call.mask is None and size <= _MOST_COPIED
+    measured = [*jax.tree.leaves(call.params), *[signal] * (signal is not None)]
+    if not (is_plain and runs_on_host(*arrays) and all(map(is_real, measured))):
+        return None
+    grads, copies, is_single = _copies(call)
+    if not is_single:  # the copies of a layer that ran more than once are sums
+        return None
+    pairs = zip(copies, survey.stacks.values(), strict=True)
+    layers = [on_host.of_outputs(y, grad, len(stack)) for (y, grad), stack in pairs]
+    params = [on_host.of_params(*each) for each in _with_grads(call, grads)]
+    given = None if signal is None else on_host.of_outputs(signal, signal, 0)[0, :-1]
+    return _assembled(np, survey.rows, layers, params, given)
 
 
-def _differentiate(loss: Loss, output: Any) -> tuple[jax.Array, Any]:
-    value, pull_back = jax.vjp(loss, output)
-    if getattr(value, "shape", None) != () or first_array(value) is None:
-        raise TypeError(f"loss returned {checks.brief(value)}; return one float, as with .mean()")
-    return value, pull_back(jnp.ones_like(value))[0]
+@vector_jit()
+def _copies(call: Call) -> tuple[Any, list[Any], jax.Array]:
+    def probe(path: str, stack: tuple[int, ...]) -> Copy:
+        like = jnp.zeros((*stack, *call.survey.log.shapes[path][0]), float)
+        return Copy(like, like, jnp.zeros(stack, float))
+
+    probes = {path: probe(path, stack) for path, stack in call.survey.stacks.items()}
+    _, grads, _, copies = both_passes(call, probes)
+    calls = jnp.concatenate([jnp.ones(1, float), *(copy.calls.ravel() for copy in copies.values())])
+    return grads, [copies[path][:2] for path in probes], calls.max() == 1
 
 
-@functools.partial(jax.jit, static_argnames="has_grads")
-def _backward(
-    spec: Spec,
-    params: Any,
-    x: Any,
-    mask: Any,
-    output: Any,
-    pull_back: Any,
-    cotangent: Any,
-    rows: Rows,
-    has_grads: bool,
-) -> tuple[Any, Stats]:
-    grads, probes = pull_back(
-        jax.tree.map(_random_like, output) if cotangent is None else cotangent
-    )
-    seen = [probes[path].reshape(-1, len(FIELDS) + 1) for path in rows.layer_paths]
-    *sums, calls = _gathered(seen, rows.layer_order, len(FIELDS) + 1)
-    layers = {name: total / jnp.maximum(calls, 1) for name, total in zip(FIELDS, sums, strict=True)}
-
-    table, measured = Outline(spec).params, []
-    values, by_path = read(params, table, "params"), read(grads, table, "grads")
+def _with_grads(call: Call, grads: Any) -> Iterator[tuple[Any, Any, int]]:
+    """Each parameter, its gradient, and its count of stacked axes."""
+    table = call.survey.table
+    values, by_path = read(call.params, table, "params"), read(grads, table, "grads")
     for path, param in table.items():
         value, grad = values[path], by_path[path]
-        grad = jnp.zeros_like(value) if grad.dtype == jax.dtypes.float0 else grad
-        measured.append(measures.of_slices(value, grad, param.stacked))
-    columns = _gathered(measured, rows.param_order, len(measures.OF_PARAMS))
-
-    signal = first_array(x)
-    given = None if signal is None else measures.of_output(signal, fitting(mask, signal))
-    inputs = None if given is None else dict(zip(measures.OF_OUTPUTS, given, strict=True))
-    stats = Stats(layers, dict(zip(measures.OF_PARAMS, columns, strict=True)), inputs, rows)
-    return grads if has_grads else None, stats
+        yield (
+            value,
+            jnp.zeros_like(value) if grad.dtype == jax.dtypes.float0 else grad,
+            param.stacked,
+        )
 
 
-def _random_like(y: jax.Array) -> Any:
-    if first_array(y) is None:
-        return np.zeros(y.shape, jax.dtypes.float0)
-    return jnp.zeros_like(y) + normal(1.0)(jax.random.key(0), y.shape, y.dtype)
+def _assembled(xp: Any, rows: Rows, layers: list[Any], params: list[Any], given: Any) -> Stats:
+    """From a table for each path, with a row for each slice."""
 
+    def columns(tables: list[Any], order: tuple[int, ...], names: tuple[str, ...]) -> Any:
+        table = xp.concatenate([t.astype(float) for t in (xp.zeros((0, len(names))), *tables)])
+        return dict(zip(names, table[np.array(order, np.int32)].T, strict=True))
 
-def _gathered(tables: list[jax.Array], order: tuple[int, ...], width: int) -> list[jax.Array]:
-    """The columns of these tables, one after another, with their rows in this order."""
-    table = jnp.concatenate([jnp.zeros((0, width), float), *(t.astype(float) for t in tables)])
-    return list(table[np.array(order, np.int32)].T)
+    return Stats(
+        columns(layers, rows.layer_order, FIELDS),
+        columns(params, rows.param_order, measures.OF_PARAMS),
+        None if given is None else dict(zip(measures.OF_OUTPUTS, given, strict=True)),
+        rows,
+    )

@@ -33,7 +33,15 @@ def numbers(rows):
     return [[value for value in row.values() if isinstance(value, float)] for row in rows]
 
 
-def test_every_number_in_execution_order(key):
+def in_a_program(*args, **options):
+    return jx.layer_stats(*args, **options).report()
+
+
+WAYS = pytest.mark.parametrize("diagnose", [jx.diagnose, in_a_program])
+
+
+@WAYS
+def test_every_number_in_execution_order(diagnose, key):
     def by_hand(params, nudges):
         x, seen, stack = X, [], params["stack"]["body"]["dense_0"]
         for i in range(2):
@@ -45,7 +53,7 @@ def test_every_number_in_execution_order(key):
 
     params, nudges = scrambled(jx.init(NET, key)), [jnp.zeros((12, n)) for n in (4, 4, 4, 4, 3)]
     (grads, pulled), seen = jax.grad(by_hand, (0, 1), has_aux=True)(params, nudges)
-    report = json.loads(json.dumps(jx.diagnose(NET, params, X, loss=loss).to_dict()))
+    report = json.loads(json.dumps(diagnose(NET, params, X, loss=loss).to_dict()))
     inner = ["stack/body/dense_0", "stack/body/activation_0"]
     assert [(row["path"], row["slice"]) for row in report["layers"]] == [
         *((path, [i]) for i in range(2) for path in inner),
@@ -63,21 +71,23 @@ def test_every_number_in_execution_order(key):
     assert [row["id"] for row in report["params"]] == list(range(6))
 
 
+@WAYS
 @settings(max_examples=15)
 @given(
     st.sampled_from([(1, 3), (7, 5), (8, 2, 700), (24, 9)]),
     st.sampled_from([1e-28, 1e-3, 1.0, 1e30]),
     st.sampled_from([0, 300]),
 )
-def test_no_size_or_offset_overflows_or_cancels(shape, scale, offset):
+def test_no_size_or_offset_overflows_or_cancels(diagnose, shape, scale, offset):
     x = np.float32(scale) * (normals(*shape) + offset)
-    row = numbers(jx.diagnose(jx.Activation("identity"), {}, x).to_dict()["layers"])[0]
+    row = numbers(diagnose(jx.Activation("identity"), {}, x).to_dict()["layers"])[0]
     np.testing.assert_allclose(row[:4], described(x, x)[:4], 1e-3, 1e-6 * scale)
 
 
-def test_float16_near_its_largest():
+@WAYS
+def test_float16_near_its_largest(diagnose):
     x = (60000 + 1000 * normals(64, 64)).astype(np.float16)
-    row = numbers(jx.diagnose(jx.Activation("identity"), {}, x).to_dict()["layers"])[0]
+    row = numbers(diagnose(jx.Activation("identity"), {}, x).to_dict()["layers"])[0]
     np.testing.assert_allclose(row[:4], described(x, x)[:4], 1e-4)
     assert row[4] == pytest.approx((2 / np.pi) ** 0.5, rel=0.05)  # of a standard normal
 
@@ -130,7 +140,8 @@ def test_a_training_loop_in_one_program(key):
     (value, new), grads = jax.value_and_grad(plain, has_aux=True)(params)
     got, stats = jax.tree.map(lambda a: a[0], history)
     assert_close((metrics.compute()["loss"], moved, got), (value, new, grads))
-    assert str(stats.report()) == str(jx.diagnose(spec, params, X, state=state, **options))
+    reports = stats.report(), jx.diagnose(spec, params, X, state=state, **options)
+    np.testing.assert_allclose(*(numbers(r.to_dict()["layers"]) for r in reports), atol=1e-6)
     assert "callback" not in str(jax.make_jaxpr(loop)(X[None]))
     with pytest.raises(ValueError, match=r"statistics of \(1,\) calls"):
         history[1].report()
@@ -142,9 +153,9 @@ def test_users_scans_and_stopped_gradients_hide_nothing(key):
             return jax.lax.stop_gradient(super().forward(params, x, ctx))
 
     spec = jx.Sequential(jx.Dense(4, 4), Detached(jx.Dense(4, 4)), Stack(jx.Dense(4, 4), 3))
-    stats = jx.layer_stats(spec, jx.init(spec, key), X)
-    assert (stats.layers["std"] > 0.1).all()
-    assert (stats.layers["grad_mean_abs"] > 0).tolist() == [False, False, True]
+    rows = jx.diagnose(spec, jx.init(spec, key), X).to_dict()["layers"]
+    assert all(0.1 < row["std"] < 1.1 for row in rows)
+    assert [row["grad_mean_abs"] > 0 for row in rows] == [False, False, True]
 
 
 def test_a_loss_sees_its_newest_targets_and_compiles_nothing(key, compiles):
