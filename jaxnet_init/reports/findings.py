@@ -63,25 +63,22 @@ class _Search:
         can_vary = self.variation[-1] > 10 * _LEAST_VARIATION
         for i, row in enumerate(self.rows[: self.first_broken]):
             is_needed, rms = row.branch is None and i < self.head, self.rms[i]
-            sized = f"has outputs of size {rms:.2g}"
             if rms > LARGEST:
-                yield self._drift("exploding", sized, [*way, *self._branch_before(i), i], self.rms)
+                # Branches feed the main path too, so each row is set against the largest before it.
+                peaks = np.roll(np.maximum.accumulate(np.roll(self.rms, 1)), -1)
+                yield self._drift("exploding", _sized(rms), list(range(-1, i + 1)), peaks)
             if is_needed and not rms:
                 remedy = self._remedy(i) if self.rms[-1] else remedies.for_input()
                 yield self._finding("dead", i, f"outputs only zeros. {remedy}")
             if why := self._why_off(i):
                 yield self._finding("dead", i, f"{why}. {self._remedy(i)}")
             if is_needed and rms < SMALLEST:
-                yield self._drift("vanishing", sized, [*way, i], 1 / self.rms)
+                yield self._drift("vanishing", _sized(rms), [*way, i], 1 / self.rms)
             if is_needed and can_vary and row.batch > 1 and self.variation[i] < _LEAST_VARIATION:
                 said = f"gives all examples one output, to {self.variation[i]:.1g} of its size"
                 yield self._drift("collapsed", said, [*way, i], 1 / self.variation)
             if row.branch is None:
                 way.append(i)
-
-    def _branch_before(self, end: int) -> list[int]:
-        branch = self.rows[end].branch
-        return [i for i in range(end) if branch and self.rows[i].branch == branch and self.rms[i]]
 
     def _why_off(self, i: int) -> str | None:
         """For an activation that its input has driven out of its working range."""
@@ -186,3 +183,7 @@ class _Search:
 
 def _passes(ratio: float) -> str:
     return f"passes back a gradient {ratio:.2g} times that near the output"
+
+
+def _sized(rms: float) -> str:
+    return f"has outputs of size {rms:.2g}"

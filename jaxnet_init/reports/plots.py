@@ -26,8 +26,9 @@ def plot_reports(reports: Mapping[str, Any], axes: Any = None) -> Any:
         raise TypeError(f"reports is {checks.brief(reports)}; pass {{label: jx.diagnose(...)}}")
     from matplotlib import pyplot, ticker
 
-    if axes is None:
-        _, axes = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+    is_own = axes is None
+    if is_own:
+        _, axes = pyplot.subplots(1, 2, figsize=(10, 4), layout="constrained")
     if np.shape(axes) != (2,):
         raise TypeError(f"axes is {checks.brief(axes)}; pass two, as from plt.subplots(1, 2)")
     for name, report in reports.items():
@@ -38,7 +39,9 @@ def plot_reports(reports: Mapping[str, Any], axes: Any = None) -> Any:
         panel.grid(alpha=0.3)
         _set_log_scale(panel)
     if lines := [line for line in axes[0].lines if line.get_gid()]:
-        legend = axes[0].legend(lines, [line.get_gid() for line in lines], fontsize="small")
+        below = {"loc": "outside lower center", "ncols": 3, "frameon": False} if is_own else {}
+        owner = axes[0].figure if is_own else axes[0]
+        legend = owner.legend(lines, [line.get_gid() for line in lines], **below)
         for text in legend.get_texts():
             text.set_parse_math(False)
     return axes[0].figure
@@ -55,11 +58,13 @@ def _draw(report: Any, name: str, axes: Any) -> None:
         values[~(np.isfinite(values) & (values > 0))] = np.nan
         (line,) = panel.plot(depths[is_point], values, gid=caption, **style)
         style["color"] = line.get_color()
-        drawn = np.flatnonzero(~np.isnan(values))
-        for row, _ in marks if len(drawn) else ():
+        for row, _ in marks:
             depth = max(depths[row], 1)
-            nearest = values[drawn[np.abs(drawn + 1 - depth).argmin()]]
-            panel.plot(depth, nearest, "X", color=style["color"], ms=10, mec="white", zorder=3)
+            cross = {"marker": "X", "color": style["color"], "ms": 10, "mec": "white", "zorder": 3}
+            if np.isnan(value := values[depth - 1]):
+                panel.plot(depth, 0, transform=panel.get_xaxis_transform(), clip_on=False, **cross)
+            else:
+                panel.plot(depth, value, **cross)
 
 
 def _set_log_scale(panel: Any) -> None:

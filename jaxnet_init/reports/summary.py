@@ -1,7 +1,8 @@
 """What a spec holds, layer by layer. Nothing is allocated."""
 
 import dataclasses
-import math
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,13 +15,13 @@ from jaxnet_init.core.forward import forward
 from jaxnet_init.core.outline import Outline, Table
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.queries import resolve
-from jaxnet_init.core.spec import Spec, as_module
+from jaxnet_init.core.spec import Spec, Wrapper, as_module
 from jaxnet_init.layers.activation import Activation
 from jaxnet_init.layers.embedding import Embedding
 from jaxnet_init.reports import tables
 from jaxnet_init.reports.probes import Log, Place, Probes, places
 
-_HEADERS = ("layer", "type", "output", "parameter", "shape", "init", "fan_in", "fan_out", "count")
+_HEADERS = ("layer / parameter", "type / initializer", "shape", "fan_in", "fan_out", "count")
 _LONGEST_INIT = 48
 
 
@@ -29,6 +30,7 @@ class Summary:
     """A table of layers and parameters, with the counts of elements and the bytes of them all."""
 
     _table: tables.Table
+    _wrappers: str
     trainable: int
     frozen: int
     statistics: int
@@ -51,6 +53,7 @@ class Summary:
         return (
             f"{self.trainable + self.frozen:,} parameters: {self.trainable:,} trainable, "
             f"{self.frozen:,} frozen{state}. {self.bytes:,} bytes{size}."
+            + (f" All of it is in {self._wrappers}." if self._wrappers else "")
         )
 
 
@@ -69,26 +72,26 @@ def summary(spec: Spec, input_shape: Any = None, *, dtype: Any = None) -> Summar
     outline = Outline(spec, "named")
     table, found = resolve(outline.root.table, dtype), list(places(outline.root))
     outputs = {} if input_shape is None else _output_shapes(outline, table, found, input_shape)
+    outer = found[0].wrappers[: outline.root.wrappers] if found else ()
     owned: dict[str, list[str]] = {place.node.path: [] for place in found}
     for path in table:
         owner = path
         while owner and owner not in owned:
             owner = owner.rpartition("/")[0]
         owned.setdefault(owner, []).append(path)
-    types, rows = {place.node.path: _type(place) for place in found}, []
+    types, rows = {place.node.path: _type(place, len(outer)) for place in found}, []
     for layer, paths in owned.items():
-        first = [layer, types.get(layer, ""), ", ".join(map(str, outputs.get(layer, ())))]
-        for cells in [_cells(p.removeprefix(layer).lstrip("/"), table[p]) for p in paths] or [
-            [""] * 6
-        ]:
-            rows.append(first + cells)
-            first = [""] * 3
-    kept = [i for i, header in enumerate(_HEADERS) if outputs or header != "output"]
-    headers, *rows = ([row[i] for i in kept] for row in (_HEADERS, *rows))
+        if layer not in table:  # a bare Param is its own row
+            shapes = ", ".join(map(str, outputs.get(layer, ())))
+            rows.append([layer, types.get(layer, ""), shapes, "", "", ""])
+        for path in paths:
+            name = path if path == layer else f"  {path.removeprefix(layer).lstrip('/')}"
+            rows.append([name, *_cells(table[path])])
     params = [table[path] for path in outline.params]
     statistics = [table[path] for path in outline.statistics]
     return Summary(
-        tables.Table(headers, rows, len(headers) - 3),
+        tables.Table(_HEADERS, rows, 3),
+        _around(outer),
         trainable=sum(param.size for param in params if not param.frozen),
         frozen=sum(param.size for param in params if param.frozen),
         statistics=sum(param.size for param in statistics),
@@ -120,22 +123,24 @@ def _output_shapes(
     return probes.log.shapes
 
 
-def _type(place: Place) -> str:
+def _type(place: Place, outer: int) -> str:
+    """With its wrappers, but for the `outer` ones that all layers have."""
     spec = place.node.spec
-    name = type(spec).__name__
-    if isinstance(spec, Activation):
-        name = repr(spec.replace(name=None))
-    around = [
-        f"Repeat×{w.n}" if isinstance(w, Repeat) else type(w).__name__ for w in place.wrappers
-    ]
-    return f"{name} in {', '.join(around[::-1])}" if around else name
+    name = repr(spec.replace(name=None)) if isinstance(spec, Activation) else type(spec).__name__
+    return " in ".join(filter(None, [name, _around(place.wrappers[outer:])]))
 
 
-def _cells(name: str, param: Param) -> list[str]:
+def _around(wrappers: Sequence[Wrapper]) -> str:
+    names = (f"Repeat×{w.n}" if isinstance(w, Repeat) else type(w).__name__ for w in wrappers[::-1])
+    return ", ".join(names)
+
+
+def _cells(param: Param) -> list[str]:
     if param.tie is not None:
-        return [name, str(param.shape), f"tied to {param.tie.to}", "", "", "0"]
-    init = " ".join(repr(param.init).split())
-    init = init if len(init) <= _LONGEST_INIT else f"{init[: _LONGEST_INIT - 3]}..."
+        return [f"  tied to {param.tie.to}", str(param.shape), "", "", "0"]
+    init = re.sub(r"\d+\.\d{5,}(e-\d+)?", lambda n: f"{float(n[0]):.4g}", repr(param.init))
     fans = param.fans() if param.role in WEIGHT_ROLES else (None, None)
     shown = ("" if fan is None else f"{fan:,.2f}".rstrip("0").rstrip(".") for fan in fans)
-    return [name, str(param.shape), init, *shown, f"{math.prod(param.shape):,}"]
+    init = " ".join(init.split())
+    init = init if len(init) <= _LONGEST_INIT else f"{init[: _LONGEST_INIT - 3]}..."
+    return [f"  {init}", str(param.shape), *shown, f"{param.size:,}"]

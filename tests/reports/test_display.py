@@ -32,34 +32,20 @@ def test_a_summary():
         re.split(r" {2,}", line)
         for line in str(jx.summary(spec, (2, 5), dtype="bfloat16")).split("\n")
     ]
-    assert lines[3:] == [
-        [
-            "s/conv_0",
-            "Conv in Repeat×2",
-            "(2, 5, 8)",
-            "kernel",
-            "(2, 3, 4, 8)",
-            "lecun_normal()",
-            "12",
-            "12",
-            "192",
-        ],
-        ["", "bias", "(2, 8)", "zeros", "16"],
+    assert lines[2:] == [
+        ["字", "Embedding in Frozen", "(2, 5, 8)"],
+        ["", "embedding", "variance_scaling(1.0, 'fan_in', 'normal')", "(50, 8)", "8", "8", "400"],
+        ["s/conv_0", "Conv in Repeat×2", "(2, 5, 8)"],
+        ["", "kernel", "lecun_normal()", "(2, 3, 4, 8)", "12", "12", "192"],
+        ["", "bias", "zeros", "(2, 8)", "16"],
         ["s/activation_0", "Activation('relu') in Repeat×2", "(2, 5, 8)"],
-        [
-            "dense_0",
-            "Dense in Tied",
-            "(2, 5, 50)",
-            "kernel",
-            "(8, 50)",
-            "tied to 字/embedding",
-            "0",
-        ],
+        ["dense_0", "Dense in Tied", "(2, 5, 50)"],
+        ["", "kernel", "tied to 字/embedding", "(8, 50)", "0"],
         [""],
         ["608 parameters: 208 trainable, 400 frozen. 1,216 bytes (1.2 kB)."],
     ]
-    header, _, wide, narrow = str(jx.summary(spec)).split("\n")[:4]
-    assert len(header) == len(narrow) == len(wide) + 1
+    header, _, wide, _, narrow = str(jx.summary(spec)).split("\n")[:5]
+    assert header.index("type") == narrow.index("Conv") == wide.index("Embedding") + 1
 
 
 def test_a_summary_of_any_spec_allocates_nothing(compiles):
@@ -106,7 +92,7 @@ def test_several_reports_on_one_figure():
     np.testing.assert_allclose(
         falling.get_ydata() / level.get_ydata(), 0.1 ** np.arange(1, 7), 1e-4
     )
-    assert [t.get_text() for t in figure.axes[0].get_legend().texts] == [
+    assert [t.get_text() for t in figure.legends[0].texts] == [
         "level",
         "_falling: vanishing",
     ]

@@ -63,6 +63,7 @@ def test_a_fault_is_found_and_its_remedy_clears_it(name):
     for seed in SEEDS:
         (found,) = findings(plan.net(), plan.x, seed)
         assert (found.kind, found.path[: len(path)]) == (kind, path), found.message
+    assert ("drift" in found.message) == (path == "stack"), found.message
     ways = list(remedied(plan, found.message))
     assert ways, found.message
     for better, *adjust in ways:
