@@ -52,11 +52,13 @@ def _draw(report: Any, name: str, axes: Any) -> None:
     is_point |= not is_point.any()
     depths, marks = np.cumsum(is_point), list(report._marked().items())[:1]
     caption = ": ".join(filter(None, [name, *(kind for _, kind in marks)]))
-    style = {"marker": "." if is_point.sum() <= 60 else ""}
+    style: dict[str, Any] = {}
     for panel, field in zip(axes, _PANELS, strict=True):
         values = report._layers[field].astype(float)[is_point]
         values[~(np.isfinite(values) & (values > 0))] = np.nan
-        (line,) = panel.plot(depths[is_point], values, gid=caption, **style)
+        # Between gaps, a point has no line to show it.
+        marker = "." if len(values) <= 60 or np.isnan(values).any() else ""
+        (line,) = panel.plot(depths[is_point], values, marker=marker, gid=caption, **style)
         style["color"] = line.get_color()
         for row, _ in marks:
             depth = max(depths[row], 1)
