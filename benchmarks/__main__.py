@@ -8,7 +8,7 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import dropout, foreign, init, networks, reports, weights
+from benchmarks import dropout, foreign, init, networks, reports, sweep, weights
 
 BENCHMARKS = {
     "dropout": dropout.dropout,
@@ -16,7 +16,11 @@ BENCHMARKS = {
     "first": init.first,
     "later": init.later,
     "memory": init.memory,
-    "initializers": init.initializers,
+    "scaling": init.scaling,
+    "initializers": sweep.initializers,
+    "dropouts": sweep.dropouts,
+    "layers": sweep.layers,
+    "queries": sweep.queries,
     "resnet-init": init.whole_resnet,
     "resnet": networks.resnet_step,
     "gpt": networks.gpt_step,

@@ -68,4 +68,4 @@ def step() -> None:
     }
     title = f"Jitted gradient of {depth} SELU layers of {width} with alpha dropout, batch {batch}"
     report(f"{title}: first call", {name: seconds(call) for name, call in calls.items()})
-    report(f"{title}: later calls", medians(calls, 101))
+    report(f"{title}: later calls", medians(calls, 101), {"JAX by hand": 1.5})

@@ -1,11 +1,11 @@
-"""Init: the first call, later calls, peak memory, and initializers on their own."""
+"""Init: the first call, later calls, peak memory, and how they grow."""
 
 import functools
 import itertools
 import math
+import statistics
 
 import jax
-from flax import linen
 
 import jaxnet_init as jx
 from benchmarks import workloads
@@ -81,23 +81,22 @@ def memory() -> None:
         )
 
 
-def initializers() -> None:
-    key, keys = jax.random.key(0), jax.random.split(jax.random.key(0), 16)
-    interfaces = {
-        "eager": lambda init, shape: functools.partial(init, key, shape),
-        "jit": lambda init, shape: functools.partial(jax.jit(lambda k: init(k, shape)), key),
-        "vmap": lambda init, shape: functools.partial(jax.vmap(lambda k: init(k, shape)), keys),
-        "Linen": lambda init, shape: functools.partial(
-            linen.Dense(shape[1], kernel_init=init).init, key, jax.numpy.ones(shape[0])
-        ),
-    }
-    print("\nOne initializer, later calls: JAX's time over ours (ours in ms)")
-    print(f"  {'':<30}" + "".join(f"{interface:>18}" for interface in interfaces))
-    for name in ("lecun_normal", "normal", "he_uniform", "orthogonal"):
-        pair = {OURS: getattr(jx.initializers, name)(), "JAX": getattr(jax.nn.initializers, name)()}
-        for shape in ((8, 32), (333, 777), (50021, 7)):
-            line = f"  {f'{name} {shape}':<30}"
-            for call in interfaces.values():
-                times = medians({who: call(init, shape) for who, init in pair.items()}, 9)
-                line += f"{times['JAX'] / times[OURS]:>8.1f}× ({times[OURS] * 1e3:>6.2f})"
-            print(line, flush=True)
+def scaling() -> None:
+    print("\nTen times as much, with a limit of 12× in time and in memory")
+    for title, sizes in (
+        ("layers", ((1000, 16), (10000, 16))),
+        ("weights", ((10, 1000), (10, 3162))),
+    ):
+        small, large = (
+            [in_fresh_process(workloads.flat_stack, layers=n, width=width) for _ in range(3)]
+            for n, width in sizes
+        )
+        for part in (part for part in ("call", "peak") if part in small[0]):
+            before, after = (
+                statistics.median(run[part] for run in runs) for runs in (small, large)
+            )
+            unit, scale = ("s", 1) if part == "call" else ("MB", 1e6)
+            print(
+                f"  {title:<10}{before / scale:>8.2f} to {after / scale:>7.2f} {unit:<3}"
+                f"{after / before:>6.1f}×: {verdict(after <= 12 * before)}"
+            )

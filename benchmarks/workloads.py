@@ -251,3 +251,20 @@ def large_summary() -> Callable[[], Any]:
         return []
 
     return show
+
+
+def flat_stack(layers: int, width: int) -> Callable[[], Any]:
+    """Building a flat spec, describing it and drawing it, once the one program is compiled."""
+    import jax
+
+    import jaxnet_init as jx
+
+    key = jax.random.key(0)
+    jx.init(jx.Dense(512, 512), key)
+
+    def start() -> Any:
+        net = jx.Sequential(*(jx.Dense(width, width) for _ in range(layers)))
+        jx.describe(net)
+        return jax.tree.leaves(jx.init(net, key))
+
+    return start
