@@ -1,6 +1,7 @@
 """Every feature through every interface, beside its equivalents, at sizes that nothing is tuned to.
 
-Each cell is the equivalent's time over ours, for later calls and, in brackets, for the first one.
+Each cell is the equivalent's time over ours, for later calls. At the odd size, that for a first
+call from empty caches follows in brackets.
 """
 
 import itertools
@@ -33,24 +34,40 @@ Call = Callable[[], Any]
 Row = tuple[str, Mapping[str, tuple[Call, Call]]]
 
 
-def _ratios(pair: tuple[Call, Call]) -> tuple[float, float]:
-    first = [seconds(call) for call in pair]
+def _first_ratio(pair: tuple[Call, Call]) -> float:
+    def first(call: Call) -> float:
+        jax.clear_caches()
+        return seconds(call)
+
+    ours, theirs = map(first, pair)
+    return theirs / ours
+
+
+def _later_ratio(pair: tuple[Call, Call]) -> float:
+    for call in pair:
+        seconds(call)
+        # Past the count after which a small request gets its own program.
+        for _ in range(20 if seconds(call) < 5e-3 else 0):
+            seconds(call)
     # Short calls are timed in runs, as a loop would make them.
     runs = max(min(int(2e-3 / max(seconds(call) for call in pair)), 30), 1)
     times: list[list[float]] = [[], []]
     for _ in range(5):
         for side in random.sample((0, 1), 2):
             times[side].append(statistics.median(seconds(pair[side]) for _ in range(runs)))
-    return statistics.median(times[1]) / statistics.median(times[0]), first[1] / first[0]
+    return statistics.median(times[1]) / statistics.median(times[0])
 
 
 def _table(title: str, rows: Iterator[Row]) -> None:
     print(f"\n{title}: their time over ours, later (first) calls")
     later = []
     for name, cells in rows:
-        ratios = {column: _ratios(pair) for column, pair in cells.items()}
-        later += [(r, name, column) for column, (r, _) in ratios.items() if column[0].islower()]
-        shown = (f"{column} {a:.2f} ({b:.1f})" for column, (a, b) in ratios.items())
+        shown = []
+        for column, pair in cells.items():
+            is_direct = column[0].islower()
+            note = f" ({_first_ratio(pair):.1f})" if is_direct and "odd" in name else ""
+            shown.append(f"{column} {(ratio := _later_ratio(pair)):.2f}{note}")
+            later += [(ratio, name, column)] * is_direct
         print(f"  {name:<40}" + "".join(f"{cell:<22}" for cell in shown), flush=True)
     slower = sorted(cell for cell in later if cell[0] < 0.95)
     median = statistics.median(cell[0] for cell in later)
@@ -186,7 +203,7 @@ def layers() -> None:
         sides = (ours, jx.init(spec, KEY)), (flax, variables.get("params", {}))
         ways = {"eager": lambda forward: forward, "jit": jax.jit, "grad": gradient}
         cells = {w: tuple(partial(way(f), p, x) for f, p in sides) for w, way in ways.items()}
-        return f"{name}, {shape}", cells
+        return f"{name}, {'odd ' * (shape[0] > 2)}{shape}", cells
 
     _table(
         "Layers", (row(name, shape) for name in twins(3) for shape in ((2, 7, 6), (19, 83, 171)))

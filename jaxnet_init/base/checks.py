@@ -108,6 +108,13 @@ def numbers(value: Any, name: str) -> Any:
     return array
 
 
+def not_empty(tree: Any) -> None:
+    """Refuse inputs on which nothing can be measured."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, ARRAY_TYPES)]
+    if arrays and not arrays[0].size:
+        raise ValueError(f"the input is {brief(arrays[0])}; pass at least one example")
+
+
 def floats(value: Any, name: str) -> jax.Array:
     """A JAX array of real floats."""
     array = value if isinstance(value, jax.Array) else jnp.asarray(value)
@@ -134,6 +141,8 @@ def real(value: Any, name: str) -> Scalar:
         is_real = isinstance(value, Real) and not isinstance(value, bool)
     if not is_real:
         raise TypeError(f"{name} is {brief(value)}; pass one real number")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is {brief(value)}; pass a number that a float can hold")
     return value if isinstance(value, Tracer) else float(value)
 
 

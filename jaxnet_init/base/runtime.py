@@ -1,7 +1,10 @@
 """How a call is running, and how to compute in it."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
@@ -10,6 +13,8 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CALLS_BEFORE_COMPILING = 16
 
 with jax.core.eval_context():
     _OUTSIDE_ANY_TRACE = get_opaque_trace_state()
@@ -22,6 +27,31 @@ plainly = jax.make_user_context(False)
 def is_eager() -> bool:
     """Whether no transformation is tracing. Concrete arguments do not prove that."""
     return bool(get_opaque_trace_state() == _OUTSIDE_ANY_TRACE)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many lasting objects. They set off full collections, which free few."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def recurs(*request: Hashable) -> bool:
+    """Count a small request, and say whether it comes often enough for a program of its own.
+
+    NumPy saves a compile, but its detour costs more than a small array does.
+    """
+    return next(_calls(request)) >= _CALLS_BEFORE_COMPILING
+
+
+@functools.lru_cache(maxsize=256)
+def _calls(request: Hashable) -> Iterator[int]:
+    return itertools.count()
 
 
 def working_dtype(dtype: Any) -> np.dtype:

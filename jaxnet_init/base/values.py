@@ -126,6 +126,10 @@ class Value:
         lines = textwrap.indent("".join(f"{argument},\n" for argument in arguments), "    ")
         return f"{type(self).__name__}(\n{lines})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is only cached."""
+        return {field.name: getattr(self, field.name) for field in self._fields}
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and _fingerprint(self) == _fingerprint(other)
 

@@ -22,6 +22,8 @@ class Bidirectional(Layer):
     ['forward/bias', 'backward/bias']
     """
 
+    _copies = 2
+
     layer: Spec = leaf(check=as_module)
     merge: str = static(default="concat", check=as_merge)
 

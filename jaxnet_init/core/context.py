@@ -59,6 +59,7 @@ class Context:
     _keys: tuple[dict[str, int], Keys] | None = None
     effects: Effects = dataclasses.field(default_factory=Effects)
     _observer: Observer | None = None
+    _in_loop: bool = False
 
     @property
     def path(self) -> str:

@@ -13,11 +13,13 @@ import numpy as np
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.host import home_of, host_buffer, host_copy, on_host
+from jaxnet_init.base.runtime import recurs
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read
 
 _order = checks.one_of(("C", "F"))
+_MOST_COMPILED = 256  # arrays; more would take seconds to compile
 
 
 def flatten(spec: Spec, tree: Any, *, order: str = "C") -> jax.Array:
@@ -29,15 +31,16 @@ def flatten(spec: Spec, tree: Any, *, order: str = "C") -> jax.Array:
     >>> jx.flatten(jx.Dense(2, 2), params, order="F").tolist()
     [1, 3, 2, 4, 5, 6]
     """
-    table = Outline(spec).params
+    table = Outline.of(spec).params
     with located("flatten"):
         order = _order(order, "order")
         arrays = read(tree, table, "tree")
         dtype = _common_dtype(arrays)
-    if not on_host(*arrays.values()):
+    shapes = tuple(param.shape for param in table.values())
+    if _is_usual("flatten", shapes) or not on_host(*arrays.values()):
         return _join(list(arrays.values()), dtype, order)
     vector = host_buffer([sum(param.size for param in table.values())], dtype)
-    views = _split(vector, tuple(param.shape for param in table.values()), order)
+    views = _split(vector, shapes, order)
     for view, array in zip(views, arrays.values(), strict=True):
         view[...] = array
     return jax.device_put(vector, home_of(*arrays.values()))
@@ -49,7 +52,7 @@ def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> 
     >>> jx.unflatten(jx.Dense(1, 2), jnp.arange(4.0))["bias"].tolist()
     [2.0, 3.0]
     """
-    outline = Outline(spec)
+    outline = Outline.of(spec)
     params = outline.params.values()
     flat: Any = vector if isinstance(vector, jax.Array) else np.asarray(vector)
     with located("unflatten"):
@@ -64,11 +67,11 @@ def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> 
         jax.dtypes.canonicalize_dtype(flat.dtype if param.dtype is None else param.dtype)
         for param in params
     ]
-    if on_host(flat):
+    if not _is_usual("unflatten", shapes) and on_host(flat):
         views = _split(np.asarray(flat), shapes, order)
         arrays = jax.device_put(list(map(host_copy, views, shapes, dtypes)), home_of(flat))
     else:
-        arrays = list(map(jnp.astype, _compiled_split(flat, shapes, order), dtypes))
+        arrays = _compiled_split(flat, shapes, order, tuple(dtypes))
     return outline.nest(dict(zip(outline.params, arrays, strict=True)))
 
 
@@ -90,7 +93,13 @@ def _split(vector: Any, shapes: tuple[tuple[int, ...], ...], order: str) -> list
     ]
 
 
-_compiled_split = jax.jit(_split, static_argnums=(1, 2))
+def _is_usual(name: str, shapes: tuple[tuple[int, ...], ...]) -> bool:
+    return len(shapes) <= _MOST_COMPILED and recurs(name, shapes)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _compiled_split(vector: jax.Array, shapes: Any, order: str, dtypes: Any) -> list[jax.Array]:
+    return list(map(jnp.astype, _split(vector, shapes, order), dtypes))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -38,7 +38,7 @@ def apply(
     >>> jx.apply(net, jx.init(net, jax.random.key(0)), jnp.ones((8, 4))).shape
     (8, 2)
     """
-    outline = Outline(as_module(spec, "spec"))
+    outline = Outline.of(as_module(spec, "spec"))
     if outline.statistics:
         raise ValueError(
             f"the spec keeps the statistics {listing(list(outline.statistics))}; "
@@ -58,7 +58,7 @@ def apply_with_state(
     mask: Any = None,
 ) -> tuple[Any, Any]:
     """Return `(output, new state)`, given a state from `init_state`. Otherwise as `apply`."""
-    outline = Outline(as_module(spec, "spec"))
+    outline = Outline.of(as_module(spec, "spec"))
     output, statistics = forward(outline, params, state, x, key, train, mask)
     return output, outline.nest(statistics)
 
@@ -87,7 +87,8 @@ def forward(
     )
     if isinstance(x, jax.Array):
         x = masks.blank(x, mask)  # or a NaN in the padding would reach the first layer's gradient
-    output = ctx.run(outline.root, outline.bind(values), x)
+    with jax.transfer_guard_host_to_device("allow"):  # for the spec's own scalars
+        output = ctx.run(outline.root, outline.bind(values), x)
     if not (updates := ctx.effects.statistics):
         return output, statistics
     updated = read(outline.nest(statistics | updates), outline.statistics, "the updated state")

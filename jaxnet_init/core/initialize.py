@@ -8,6 +8,7 @@ from jax.sharding import Sharding
 
 from jaxnet_init.base import shards
 from jaxnet_init.base.errors import located
+from jaxnet_init.base.runtime import collector_paused
 from jaxnet_init.core.outline import Outline, Table
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.queries import resolve
@@ -38,14 +39,17 @@ def init(spec: Spec, key: jax.Array, *, dtype: Any = None, sharding: Any = None)
     >>> jax.tree.map(jnp.shape, jx.init(net, jax.random.key(0)))
     {'dense_0': {'bias': (2,), 'kernel': (4, 2)}}
     """
-    outline = Outline(spec, "loaded")
-    return _draw_tree(outline, resolve(outline.params, dtype), key, sharding)
+    with collector_paused():
+        outline = Outline(spec, "loaded")
+        return _draw_tree(outline, resolve(outline.params, dtype), key, sharding)
 
 
 def init_state(spec: Spec, *, sharding: Any = None) -> Any:
     """Make a spec's running statistics, as a tree apart so that no optimiser touches them."""
     outline = Outline(spec, "loaded")
-    return _draw_tree(outline, resolve(outline.statistics, None), jax.random.key(0), sharding)
+    with jax.transfer_guard_host_to_device("allow"):
+        key = jax.random.key(0)
+    return _draw_tree(outline, resolve(outline.statistics, None), key, sharding)
 
 
 def _draw_tree(outline: Outline, table: Table, key: jax.Array, sharding: Any) -> Any:

@@ -9,6 +9,7 @@ import jax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
+from jaxnet_init.base.runtime import collector_paused, is_eager
 from jaxnet_init.core import ties
 from jaxnet_init.core.param import Param, Tie
 from jaxnet_init.core.paths import as_name, check_nesting, is_collection, items_of, join, rebuild
@@ -72,7 +73,8 @@ class Outline:
     """A spec's nodes, and its Params by path in declaration order, after every wrapper's edit."""
 
     def __init__(self, spec: Spec, inits: Inits = "ignored") -> None:
-        self.root = walk(spec, inits=inits)
+        with collector_paused():
+            self.root = walk(spec, inits=inits)
         stored = {path: p for path, p in self.root.table.items() if p.tie is None}
         self.params: Table = {path: p for path, p in stored.items() if p.role != "statistic"}
         self.statistics: Table = {path: p for path, p in stored.items() if p.role == "statistic"}
@@ -81,6 +83,17 @@ class Outline:
             if (tie := param.tie) is not None:
                 with located(path):
                     self._sources[path] = ties.find_source(path, param, tie, self.params), tie
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Outline":
+        """The outline without initializers, which a layer or a wrapper keeps between calls."""
+        if not isinstance(spec, Layer | Wrapper):
+            return cls(spec)
+        if "_outline" not in vars(spec):
+            if not is_eager():  # a wrapper's edit may have left tracers in it
+                return cls(spec)
+            vars(spec)["_outline"] = cls(spec)
+        return vars(spec)["_outline"]
 
     def nest(self, values: Mapping[str, Any]) -> Any:
         """Turn values by path into a tree."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import suggest
+from jaxnet_init.base.runtime import collector_paused
 from jaxnet_init.core.outline import Outline, Table
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.spec import Spec
@@ -22,7 +23,8 @@ def describe(spec: Spec, *, dtype: Any = None) -> dict[str, Param]:
 def resolve(table: Table, dtype: Any) -> Table:
     """Fill in what the table's Params leave open."""
     dtype = checks.optional(checks.dtype)(dtype, "dtype")
-    return {path: param.resolved(dtype) for path, param in table.items()}
+    with collector_paused():
+        return {path: param.resolved(dtype) for path, param in table.items()}
 
 
 def num_params(spec: Spec) -> int:
@@ -31,22 +33,22 @@ def num_params(spec: Spec) -> int:
     >>> jx.num_params([jx.Dense(4, 2), jx.Frozen(jx.Dense(2, 1))])
     13
     """
-    return sum(param.size for param in Outline(spec).params.values())
+    return sum(param.size for param in Outline.of(spec).params.values())
 
 
 def param_keys(spec: Spec) -> list[str]:
     """List the paths of all parameters, in declaration order."""
-    return list(Outline(spec).params)
+    return list(Outline.of(spec).params)
 
 
 def weight_keys(spec: Spec) -> list[str]:
     """List the paths of the weights and embeddings."""
-    return [path for path, param in Outline(spec).params.items() if param.role in WEIGHT_ROLES]
+    return [path for path, param in Outline.of(spec).params.items() if param.role in WEIGHT_ROLES]
 
 
 def bias_keys(spec: Spec) -> list[str]:
     """List the paths of the biases."""
-    return [path for path, param in Outline(spec).params.items() if param.role == "bias"]
+    return [path for path, param in Outline.of(spec).params.items() if param.role == "bias"]
 
 
 def is_weight(spec: Spec, path: str) -> bool:
@@ -60,7 +62,7 @@ def is_bias(spec: Spec, path: str) -> bool:
 
 
 def _role(spec: Spec, path: str) -> str:
-    params = Outline(spec).params
+    params = Outline.of(spec).params
     if not isinstance(path, str) or path not in params:
         raise ValueError(f"no parameter has the path {checks.brief(path)}; {suggest(path, params)}")
     return params[path].role

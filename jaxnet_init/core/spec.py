@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # A Param, a Layer, a Wrapper, or a dict, list or tuple of specs.
 Spec = Any
 
+MOST_LAYERS = 100_000
+
 
 class Sealed:
     """A spec as one hashable object, for a library that must not look at the arrays inside."""
@@ -35,15 +37,31 @@ class Sealed:
 class _Module(Value):
     """A spec with a forward pass."""
 
+    # How many times each spec among its fields is a part of it.
+    _copies: ClassVar[int] = 1
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_nesting(self._nesting)
+        if self._layers > MOST_LAYERS:
+            raise ValueError(
+                f"{self._title()} holds more than {MOST_LAYERS:,} layers; "
+                "put those that are alike in a jx.Repeat"
+            )
+
+    @functools.cached_property
+    def _layers(self) -> int:
+        """Itself and all inside it. A few nested containers can double that many times over."""
+        return 1 + self._copies * sum(item._layers for item in self._inside())
+
+    def _inside(self) -> list["_Module"]:
+        fields = [getattr(self, field.name) for field in self._fields]
+        inside = jax.tree.leaves(fields, is_leaf=lambda value: isinstance(value, Value))
+        return [item for item in inside if isinstance(item, _Module)]
 
     @functools.cached_property
     def _nesting(self) -> int:
-        fields = [getattr(self, field.name) for field in self._fields]
-        inside = jax.tree.leaves(fields, is_leaf=lambda value: isinstance(value, Value))
-        return max((item._nesting + 1 for item in inside if isinstance(item, _Module)), default=0)
+        return max((item._nesting + 1 for item in self._inside()), default=0)
 
     @property
     def __fn_or_cls__(self) -> Sealed:

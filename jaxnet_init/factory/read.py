@@ -1,18 +1,21 @@
 """From plain data to a spec. Only registered names are looked up; nothing is imported or run."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located, suggest
 from jaxnet_init.base.values import Value
+from jaxnet_init.core.outline import walk
 from jaxnet_init.core.paths import DEEPEST_NESTING
-from jaxnet_init.core.spec import Spec, as_spec
+from jaxnet_init.core.spec import Layer, Spec, Wrapper, as_spec
 from jaxnet_init.factory import registry
 
 # A level of a spec takes two of a config, and its initializers a few more.
 _DEEPEST = 2 * DEEPEST_NESTING + 10
+_MOST_VALUES = 1_000_000
 
 
 def from_config(config: Mapping[str, Any]) -> Spec:
@@ -28,16 +31,34 @@ def from_config(config: Mapping[str, Any]) -> Spec:
         raise TypeError(
             f'config is {checks.brief(config)}; pass a dict with a "type", as json.load returns'
         )
-    built = _read(config, "config", 0, registry.entries())
-    return built if isinstance(built, Value) else as_spec(built, "config")
+    _check_size(config)
+    built = _read(config, "config", registry.entries())
+    if isinstance(built, Layer | Wrapper) or not isinstance(built, Value):
+        with located("config", always=True):
+            walk(built := as_spec(built, "config"))  # its Params check their sizes
+    return built
 
 
-def _read(data: Any, place: str, depth: int, entries: Mapping[str, Any]) -> Any:
+def _check_size(config: Any) -> None:
+    """Before anything is built. A shared node, as of YAML's anchors, counts each time."""
+    level, count = [config], 0
+    for _ in range(_DEEPEST + 1):
+        inner = (node.values() if isinstance(node, Mapping) else node for node in level)
+        items = list(itertools.islice(itertools.chain.from_iterable(inner), _MOST_VALUES + 1))
+        if (count := count + len(items)) > _MOST_VALUES:
+            raise ValueError(
+                f"the config holds more than {_MOST_VALUES:,} values; "
+                "put layers that are alike in a Repeat"
+            )
+        if not (level := [item for item in items if isinstance(item, Mapping | list | tuple)]):
+            return
+    raise ValueError(f"the config nests more than {DEEPEST_NESTING} specs deep; flatten it")
+
+
+def _read(data: Any, place: str, entries: Mapping[str, Any]) -> Any:
     def read(data: Any, step: str) -> Any:
-        return _read(data, place + step, depth + 1, entries)
+        return _read(data, place + step, entries)
 
-    if depth > _DEEPEST:
-        raise ValueError(f"the config nests more than {DEEPEST_NESTING} specs deep; flatten it")
     if data is None or isinstance(data, bool | int | float | str):
         return data
     if isinstance(data, list | tuple):

@@ -1,5 +1,6 @@
 """The initializer protocol, and plain functions as initializers."""
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -41,9 +42,7 @@ class Initializer(Value):
         available = jax.dtypes.canonicalize_dtype(wanted)
         if available != wanted:
             warnings.warn(f"{wanted} needs jax_enable_x64; using {available}", stacklevel=2)
-        target = Target(checks.shape(shape, "shape"), dtype=available)
-        fan_in, fan_out = target.fans()
-        return self.fill(key, target._unchecked(fan_in=fan_in, fan_out=fan_out), out_sharding)
+        return self.fill(key, _by_shape(checks.shape(shape, "shape"), available), out_sharding)
 
     def dtype_for(self, requested: Any, default: Any) -> Any:
         """The caller's dtype, else this initializer's own, else `default`."""
@@ -162,6 +161,13 @@ def _draw_stack(initializer: Initializer, key: jax.Array, target: Target) -> jax
     else:
         values = initializer.draw(key, one)
     return values.astype(target.dtype).reshape(target.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _by_shape(shape: tuple[int, ...], dtype: np.dtype) -> Target:
+    target = Target(shape, dtype=dtype)
+    fan_in, fan_out = target.fans()
+    return target._unchecked(fan_in=fan_in, fan_out=fan_out)
 
 
 def _one_slice(target: Target) -> Target:

@@ -11,6 +11,8 @@ from jaxnet_init.base.values import Value, static
 
 Shape = tuple[int, ...]
 
+_MOST_BITS = 56  # past this, a count of bytes could overflow
+
 
 class Kernel(NamedTuple):
     """A slice seen as (*window, inputs, parts × outputs); a part is one group of one block."""
@@ -47,6 +49,11 @@ class Target(Value):
     stacked: int = static(default=0, check=checks.count, kw_only=True)
 
     def check(self) -> None:
+        if max((self.size, *self.shape)) > 2**_MOST_BITS:
+            raise ValueError(
+                f"shape {checks.brief(self.shape)} has more than 2^{_MOST_BITS} elements; "
+                "check the sizes"
+            )
         if self.stacked > len(self.shape):
             raise ValueError(f"stacked is {self.stacked}; shape {self.shape} has fewer axes")
         if (self.in_axes, self.out_axes) != ((-2,), (-1,)):

@@ -13,7 +13,7 @@ from jaxnet_init.base.runtime import plainly, sharded_like_batch
 from jaxnet_init.base.values import static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
-from jaxnet_init.layers import windows
+from jaxnet_init.layers import taps, windows
 from jaxnet_init.layers.affine import Affine, add_bias
 from jaxnet_init.layers.features import promoted, with_width
 from jaxnet_init.layers.windows import Axis, Padding, Pads, Sizes
@@ -40,14 +40,14 @@ class _Convolution(Affine):
 
     def parts(self) -> dict[str, Param]:
         inputs, outputs = self.in_features // self.groups, self.out_features // self.groups
-        taps = math.prod(self.kernel_size)
+        window = math.prod(self.kernel_size)
         # On the finer side of a stride, a position meets only a share of the taps.
-        share = taps / self.total_stride
+        share = window / self.total_stride
         return self._kernel_and_bias(
             (*self.kernel_size, inputs, self.out_features),
             groups=self.groups,
-            fan_in=inputs * (share if self._transposed else taps),
-            fan_out=outputs * (taps if self._transposed else share),
+            fan_in=inputs * (share if self._transposed else window),
+            fan_out=outputs * (window if self._transposed else share),
         )
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
@@ -55,7 +55,9 @@ class _Convolution(Affine):
 
         def convolve(x: jax.Array, pads: Pads) -> jax.Array:
             kernel, bias = params["kernel"], params.get("bias")
-            return _convolve(x, kernel, bias, axes, pads, self._dilations(), self.groups)
+            return _convolve(
+                x, kernel, bias, axes, pads, self._dilations(), self.groups, ctx._in_loop
+            )
 
         return windows.slide(convolve, axes, with_width(x, self.in_features, "in_features"), ctx)
 
@@ -109,7 +111,7 @@ class ConvTranspose(_Convolution):
     _transposed = True
 
 
-@functools.partial(jax.jit, static_argnames=("axes", "pads", "dilations", "groups"))
+@functools.partial(jax.jit, static_argnames=("axes", "pads", "dilations", "groups", "in_loop"))
 def _convolve(
     x: jax.Array,
     kernel: jax.Array,
@@ -118,6 +120,7 @@ def _convolve(
     pads: Pads,
     dilations: Sizes,
     groups: int,
+    in_loop: bool,
 ) -> jax.Array:
     sizes = "XYZ"[: len(axes)]
 
@@ -140,9 +143,16 @@ def _convolve(
         return lax.collapse(jnp.moveaxis(y, 0, -2), -2)
 
     def convolve(*arrays: jax.Array) -> jax.Array:
-        if groups == 1 or plainly.value:
+        window, lengths = kernel.shape[:-2], x.shape[1:-1]
+        is_small = any(n < size for n, size in zip(lengths, window, strict=True))
+        has_few_taps = math.prod(window) <= taps.MOST_TAPS
+        if plainly.value or (groups == 1 and not (has_few_taps and (in_loop or is_small))):
             return native(*arrays)
-        return lax.platform_dependent(*arrays, cpu=group_by_group, default=native)
+        by_taps = functools.partial(
+            taps.convolve_by_taps, axes=axes, pads=pads, dilations=dilations
+        )
+        on_cpu = by_taps if has_few_taps else group_by_group
+        return lax.platform_dependent(*arrays, cpu=on_cpu, default=native)
 
     return add_bias(sharded_like_batch(convolve, *promoted(x, kernel)), bias)
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.runtime import plainly, working_dtype
 from jaxnet_init.core.masks import Mask
 from jaxnet_init.layers.affine import affine
+from jaxnet_init.random.whole import materialised
 
 # Arrays of (batch, hidden). The first is the output, h.
 State = tuple[jax.Array, ...]
@@ -18,7 +19,14 @@ Step = Callable[[State, jax.Array, Any], State]
 
 
 def _loop(
-    step: Step, states: int, kernel: jax.Array, real: Mask, inputs: jax.Array, aside: Any
+    step: Step,
+    states: int,
+    kernel: jax.Array,
+    real: Mask,
+    inputs: jax.Array,
+    aside: Any,
+    *,
+    store: Callable[[Any], Any] = lambda gates: gates,
 ) -> jax.Array:
     """Every h of `state = step(state, h @ kernel + inputs[t], aside[t])`, where `real[t]`."""
     # Products take the narrow dtype. The state does not, or small changes to it would round away.
@@ -30,7 +38,8 @@ def _loop(
     def advance(state: State, each: Any) -> tuple[State, jax.Array]:
         is_real, (inputs, aside) = each[0], jax.tree.map(lambda a: a.astype(wide), each[1:])
         recurrent = jnp.dot(state[0].astype(kernel.dtype), kernel, preferred_element_type=wide)
-        new = step(state, checkpoint_name(recurrent + inputs, "gates"), aside)
+        gates, aside = store((checkpoint_name(recurrent + inputs, "gates"), aside))
+        new = step(state, gates, aside)
         if is_real is not None:
             new = tuple(jnp.where(is_real[:, None], *pair) for pair in zip(new, state, strict=True))
         return new, new[0].astype(kernel.dtype)
@@ -39,7 +48,20 @@ def _loop(
     return jax.lax.scan(advance, (start,) * states, (real, inputs, aside))[1]
 
 
-unroll = jax.custom_jvp(_loop, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def unroll(
+    step: Step, states: int, kernel: jax.Array, real: Mask, inputs: jax.Array, aside: Any
+) -> jax.Array:
+    """`_loop`. On CPU, a step that slices its own input out of the sequence is not vectorised."""
+
+    def store(arrays: Any) -> Any:
+        return jax.lax.platform_dependent(
+            cpu=lambda: materialised(lambda: arrays), default=lambda: arrays
+        )
+
+    return _loop(
+        step, states, kernel, real, inputs, aside, store=(lambda a: a) if plainly.value else store
+    )
 
 
 @unroll.defjvp

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.host import host_copy, on_host
-from jaxnet_init.base.runtime import is_eager, vector_jit, working_dtype
+from jaxnet_init.base.runtime import is_eager, recurs, vector_jit, working_dtype
 from jaxnet_init.random.keys import Keys, as_key, is_counter_based
 from jaxnet_init.random.rows import ROW, Distribution, Shape, draw_in_tiles, draw_together, rows_in
 from jaxnet_init.random.shards import draw_in_shards
@@ -18,6 +18,7 @@ from jaxnet_init.random.whole import map_uniform
 
 # Inside a program, sharing a tile saves compiling but costs a copy and the tile's memory.
 _MOST_SHARED_ROWS = 2**23 // ROW
+_LARGEST_SMALL_DRAW = 2**19
 
 
 class Draw(NamedTuple):
@@ -51,9 +52,12 @@ def draw_one(key: Any, draw: Draw) -> jax.Array:
             return jax.device_put(_host_constant(draw))
         value = jnp.asarray(draw.args[0], working_dtype(draw.dtype)).astype(draw.dtype)
         return jnp.array(jnp.broadcast_to(value, draw.shape))
-    if is_eager() and (keys := Keys.of(key)).on_host:
+    is_small = is_eager() and math.prod(draw.shape) <= _LARGEST_SMALL_DRAW
+    is_usual = is_small and recurs(draw.distribution, draw.shape, draw.dtype)
+    if is_eager() and not is_usual and (keys := Keys.of(key)).on_host:
         return draw_many(keys, [draw])[0]
-    return _whole(as_key(key), draw.distribution, draw.args, draw.shape, draw.dtype)
+    with jax.transfer_guard_host_to_device("allow"):  # for its own scalars
+        return _whole(as_key(key), draw.distribution, draw.args, draw.shape, draw.dtype)
 
 
 def draw_many(keys: Keys, draws: Sequence[Draw]) -> list[jax.Array]:
@@ -110,7 +114,10 @@ def _whole(
 
 
 def _host_constant(draw: Draw) -> np.ndarray:
-    return host_copy(np.asarray(draw.args[0], working_dtype(draw.dtype)), draw.shape, draw.dtype)
+    value = np.asarray(draw.args[0], working_dtype(draw.dtype))
+    if value.dtype != draw.dtype:  # cast once, not for each element
+        value = host_copy(value, value.shape, draw.dtype)
+    return host_copy(value, draw.shape, draw.dtype)
 
 
 def _table(rows: Sequence[tuple[Any, ...]], dtype: np.dtype) -> Any:

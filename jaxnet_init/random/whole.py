@@ -58,7 +58,7 @@ def map_uniform(
     return lax.platform_dependent(key, cpu=unrolled, default=by_jax)
 
 
-def materialised(compute: Callable[[], jax.Array]) -> jax.Array:
+def materialised(compute: Callable[[], Any]) -> Any:
     """`compute()`, stored once, where XLA would repeat it inside each of its consumers.
 
     The CPU backend fuses through an optimization barrier, but not through a branch whose predicate
@@ -68,7 +68,9 @@ def materialised(compute: Callable[[], jax.Array]) -> jax.Array:
         return compute()
     traced = jax.jit(compute)
     result = traced.eval_shape()
-    return lax.cond(lax.optimization_barrier(np.True_), traced, lambda: jnp.zeros_like(result))
+    return lax.cond(
+        lax.optimization_barrier(np.True_), traced, lambda: jax.tree.map(jnp.zeros_like, result)
+    )
 
 
 def _vectorises(shape: tuple[int, ...]) -> bool:

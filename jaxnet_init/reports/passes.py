@@ -59,6 +59,7 @@ def prepare(
     """Check the arguments, and trace the forward pass and the loss."""
     with located("diagnose"):
         spec, train = as_module(spec, "spec"), checks.flag(train, "train")
+        checks.not_empty(x)
         key = None if key is None else as_key(key)
         mask = None if mask is None else masks.as_mask(mask, x)
         if not (loss is None or callable(loss)):
@@ -70,7 +71,7 @@ def prepare(
 
 @functools.partial(jax.jit, static_argnames="train")
 def _surveyed(spec: Spec, params: Any, x: Any, state: Any, key: Any, mask: Any, train: bool) -> Any:
-    outline, log = Outline(spec), Log()
+    outline, log = Outline.of(spec), Log()
     if outline.statistics and state is None:
         raise ValueError(
             f"the spec keeps the statistics {listing(list(outline.statistics))}; "
@@ -90,7 +91,7 @@ def _surveyed(spec: Spec, params: Any, x: Any, state: Any, key: Any, mask: Any, 
 
 def both_passes(call: Call, probes: dict[str, Any]) -> tuple[Any, Any, Any, dict[str, Any]]:
     """The loss, the gradients, the new state, and what the probes took."""
-    outline, rest = Outline(call.spec), (call.x, call.key, call.survey.train, call.mask)
+    outline, rest = Outline.of(call.spec), (call.x, call.key, call.survey.train, call.mask)
 
     def run(params: Any, probes: dict[str, Any]) -> tuple[Any, Any]:
         return forward(outline, params, call.state or {}, *rest, Probes(probes, Log()))

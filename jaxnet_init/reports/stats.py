@@ -97,7 +97,8 @@ def diagnose(
     ('exploding', 'dense_0')
     """
     call = prepare(spec, params, x, state, key, train, mask, loss)
-    return (_on_host(call) or _in_program(call, False).stats).report()
+    with jax.transfer_guard("allow"):  # for the spec's scalars, and the numbers to be read
+        return (_on_host(call) or _in_program(call, False).stats).report()
 
 
 def layer_stats(

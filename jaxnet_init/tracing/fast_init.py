@@ -4,11 +4,9 @@ An init is mostly key arithmetic, random bits, elementwise operations and consta
 first and the last, shared tile programs do the rest, and one `jit` does whatever is left.
 """
 
-import contextlib
 import functools
-import gc
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +16,7 @@ from jax.extend.core.primitives import convert_element_type_p
 from jaxnet_init.base import checks
 from jaxnet_init.base.host import home_of, host_copy
 from jaxnet_init.base.host import on_host as runs_on_host
-from jaxnet_init.base.runtime import plainly
+from jaxnet_init.base.runtime import collector_paused, plainly
 from jaxnet_init.tracing import on_host
 from jaxnet_init.tracing.graph import Op, Var, Walker, needed, run, sources, trace
 from jaxnet_init.tracing.tiles import Draws
@@ -41,7 +39,7 @@ def fast_init(fn: Callable[..., Any], *args: Any) -> Any:
     leaves = jax.tree.leaves(args)
     if not runs_on_host(*leaves):
         return jax.jit(fn)(*args)
-    with _collector_paused():
+    with collector_paused():
         traced = trace(fn, *args)
         if (plan := _PLANS.get(traced.jaxpr)) is None:
             plan = _PLANS[traced.jaxpr] = _Plan(traced.jaxpr)
@@ -49,18 +47,6 @@ def fast_init(fn: Callable[..., Any], *args: Any) -> Any:
             return jax.tree.unflatten(traced.out_tree, _Run(plan, leaves).outputs())
     with plainly(True):  # or it would be traced again
         return jax.jit(fn)(*args)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace makes enough lasting objects to set off a full collection, which frees few."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class _Unlooper(Walker):

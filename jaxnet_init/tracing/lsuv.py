@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
 from jaxnet_init.base.runtime import is_eager, working_dtype
 from jaxnet_init.core.forward import apply_with_state
@@ -51,13 +52,14 @@ def lsuv(spec_or_fn: Any, params: Any, *args: Any, **options: Any) -> Any:
             return apply_with_state(spec, params, state, *args, **options)
 
     with located("lsuv"):
+        checks.not_empty(args)
         model = Model(
             lambda params, args, options: fn(params, *args, **options), params, (args, options)
         )
     plan = _Plan(model, Uses(model), kept)
     changed, failures = jax.jit(plan.calibrate)(model.params.arrays, model.args.arrays)
     report = functools.partial(_report, plan.refused)
-    report(failures) if is_eager() else jax.debug.callback(report, failures)
+    report(jax.device_get(failures)) if is_eager() else jax.debug.callback(report, failures)
     return model.with_params(changed)
 
 

@@ -35,7 +35,7 @@ def first_values(
 
     If the names are those of the current mesh, each device draws only its share.
     """
-    outline, rules = Outline(spec), axis_names or ()
+    outline, rules = Outline.of(spec), axis_names or ()
     sites = [site for site in outline.root.sites() if site.param.tie is None]
     names: dict[str, Names] = {}
     for path, partition in last_matches(rules, sites, "sharding").items():
@@ -82,7 +82,7 @@ class _InMode(Wrapper):
 
 def top_names(spec: Spec) -> tuple[list[str], list[str]]:
     """The first level of the paths of the parameters, and of the statistics."""
-    outline = Outline(spec)
+    outline = Outline.of(spec)
     tables: tuple[Mapping[str, Param], ...] = outline.params, outline.statistics
     params, statistics = ([*{path.partition("/")[0]: 0 for path in table}] for table in tables)
     return params, statistics

@@ -34,7 +34,7 @@ def decay_mask(spec: Spec, params: Any = None) -> Any:
     >>> jx.decay_mask(jx.Repeat(jx.Dense(4, 4), 3))
     {'kernel': True, 'bias': False}
     """
-    outline = Outline(spec)
+    outline = Outline.of(spec)
     table = outline.params if params is None else _table_in(outline, params, "decay_mask")
     decays = {
         path: p.role in WEIGHT_ROLES and p.decay and not p.frozen for path, p in table.items()
@@ -86,7 +86,7 @@ def optimizer(
 
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"tx is {checks.brief(tx)}; pass a transformation such as optax.adam(1e-3)")
-    outline = Outline(spec)
+    outline = Outline.of(spec)
 
     def table_in(tree: Any) -> Table:
         return collections.defaultdict(lambda: _ORDINARY, _table_in(outline, tree, "optimizer"))

@@ -1,14 +1,16 @@
 """Convolutions and pools."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxnet_init as jx
-from tests.support import assert_close, assert_like_flax, assert_like_torch, normals
+from jaxnet_init.base.runtime import plainly
+from tests.support import assert_close, assert_like_flax, assert_like_torch, normals, with_gradients
 
 
 @st.composite
@@ -125,3 +127,34 @@ def test_bad_input(key, layer, shape, message):
     net = jx.Sequential(layer)
     with pytest.raises(ValueError, match=message):
         jx.apply(net, jx.init(net, key), normals(*shape))
+
+
+@settings(max_examples=25)
+@given(
+    kind=st.sampled_from([jx.Conv, jx.ConvTranspose]),
+    window=st.sampled_from([(3,), (2, 3), (1, 2, 2), (70,)]),
+    groups=st.sampled_from([1, 2, 4]),
+    outputs=st.sampled_from([4, 8]),
+    strides=st.integers(1, 3),
+    dilation=st.integers(1, 2),
+    length=st.sampled_from([2, 5]),
+)
+def test_every_route_is_xlas_convolution(kind, window, outputs, length, **options):
+    spec, x = kind(4, outputs, window, **options), normals(2, *[length] * len(window), 4)
+    params = jx.init(spec, jax.random.key(0))
+    with plainly(True):
+        expected = with_gradients(lambda p, x: jx.apply(spec, p, x), params, x)
+    assert_close(with_gradients(lambda p, x: jx.apply(spec, p, x), params, x), expected)
+
+
+def test_a_stack_of_convolutions_is_the_layers_in_turn(key):
+    layer, x = jx.Conv(3, 3, (3, 2), dilation=(1, 2)), normals(2, 5, 6, 3)
+    params = jx.init(jx.Repeat(layer, 2), key)
+
+    def in_turn(params, x):
+        for index in range(2):
+            x = jx.apply(layer, {name: stack[index] for name, stack in params.items()}, x)
+        return x
+
+    stacked = with_gradients(lambda p, x: jx.apply(jx.Repeat(layer, 2), p, x), params, x)
+    assert_close(stacked, with_gradients(in_turn, params, x))
