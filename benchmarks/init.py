@@ -19,7 +19,7 @@ def _title(network: str) -> str:
 
 
 def first() -> None:
-    for network in ("widening MLP", "ResNet-50 kernels"):
+    for network in ("widening MLP", "ResNet-50 kernels", "GPT-2 kernels"):
         shapes = workloads.NETWORKS[network]
         contenders = {
             OURS: functools.partial(workloads.ours, shapes=shapes),
@@ -28,7 +28,8 @@ def first() -> None:
             "JAX, jitted": functools.partial(workloads.jitted_jax, shapes=shapes),
             "PyTorch normal_": functools.partial(workloads.pytorch, shapes=shapes),
         }
-        first_calls(f"First init: {_title(network)}", contenders, {"Flax NNX": 40})
+        targets = {"PyTorch normal_": 1} if "GPT" in network else {"Flax NNX": 40}
+        first_calls(f"First init: {_title(network)}", contenders, targets, rounds=3)
 
 
 def whole_resnet() -> None:

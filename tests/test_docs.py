@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxnet_init as jx
+from docs import build_api
 from tests.support import ROOT, accuracy_in, run_python
 
 PAGES = {
@@ -52,3 +53,20 @@ def test_the_demo_learns():
     printed = run_python("examples/digits.py")
     assert printed.startswith("16 layers")
     assert accuracy_in(printed) >= 95
+
+
+def test_the_api_reference_is_up_to_date():
+    assert build_api.PAGE.read_text(encoding="utf-8") == build_api.page(), "run docs/build_api.py"
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(
+            r"\]\(([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")
+        ):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+                assert anchor in slugs, (page.name, anchor)

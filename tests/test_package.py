@@ -1,4 +1,5 @@
 import ast
+import graphlib
 
 import pytest
 
@@ -39,6 +40,22 @@ def test_imports_point_one_way_and_are_public(folder):
         for name in imports(source):
             assert not any(part.startswith("_") for part in name), source
             assert name[0] != "jaxnet_init" or RANKS[name[1]] <= RANKS[folder], source
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def at_top(source):
+        body = ast.parse(source.read_text(encoding="utf-8")).body
+        return [node for node in body if isinstance(node, ast.ImportFrom)]
+
+    graph = {
+        f"jaxnet_init.{source.parent.name}.{source.stem}": {
+            name
+            for n in at_top(source)
+            for name in (n.module, *(f"{n.module}.{a.name}" for a in n.names))
+        }
+        for source in SOURCES
+    }
+    assert set(graph) <= set(graphlib.TopologicalSorter(graph).static_order())
 
 
 def test_importing_is_light_and_touches_nothing():

@@ -5,14 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.runtime import plainly
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context, Observer
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec, as_module
 from jaxnet_init.core.trees import read
+from jaxnet_init.initializers.given import SUPPLIED, Given
 
 
 def apply(
@@ -85,6 +88,8 @@ def forward(
     values, x = jax.tree.map(
         lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, (values, x)
     )
+    if plainly.value:
+        values |= _marked_as_supplied(outline.root.spec, values)
     if isinstance(x, jax.Array):
         x = masks.blank(x, mask)  # or a NaN in the padding would reach the first layer's gradient
     with jax.transfer_guard_host_to_device("allow"):  # for the spec's own scalars
@@ -94,3 +99,10 @@ def forward(
     updated = read(outline.nest(statistics | updates), outline.statistics, "the updated state")
     # The dtypes stay, or the state could not be carried through a scan.
     return output, {path: jnp.asarray(updated[path], old.dtype) for path, old in statistics.items()}
+
+
+def _marked_as_supplied(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
+    """So that `reinit` and `lsuv` leave them alone, whatever model the spec lies in."""
+    table = Outline(spec, "named").params
+    given = (path for path, param in table.items() if isinstance(param.init, Given))
+    return {path: checkpoint_name(values[path], SUPPLIED) for path in given}

@@ -17,6 +17,9 @@ from jaxnet_init.base.values import HeldFunction, leaf
 from jaxnet_init.initializers.protocol import Initializer
 from jaxnet_init.initializers.target import Target
 
+# The name that such an array has in a jaxpr.
+SUPPLIED = "jaxnet_init.supplied"
+
 # An index on leading axes, and the values there.
 Piece = tuple[tuple[int, ...], Any]
 

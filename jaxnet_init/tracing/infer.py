@@ -33,7 +33,7 @@ _HOW_TO_STATE = (
 
 
 class unchanged(Initializer):
-    """The default of what a model has set for reasons of its own, such as a norm's scale."""
+    """Stands for supplied values, and for what a model has set for reasons of its own."""
 
 
 class InferredParam(Param):
@@ -86,8 +86,11 @@ def sites(model: Model, uses: Uses, params: Any) -> list[Site]:
     state, found = _state_paths(params), []
     for path, own in uses.by_path.items():
         aval, role = model.var(path).aval, "statistic" if path in state else uses.role(path)
+        init = unchanged() if any(use.view.is_supplied for use in own) else None
         own = [use for use in own if use.role == role]
-        param = InferredParam(aval.shape, role=role, dtype=aval.dtype, **_fields(own, role, uses))
+        param = InferredParam(
+            aval.shape, init, role=role, dtype=aval.dtype, **_fields(own, role, uses)
+        )
         name = "recurrent_kernel" if any(use.cell is use for use in own) else ""
         layer = _layer(own[0].layer or own[0], uses) if own else None
         found.append(Site(path, param, layer, name))

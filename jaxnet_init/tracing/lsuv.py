@@ -17,11 +17,9 @@ from jaxnet_init.base.errors import listing, located
 from jaxnet_init.base.runtime import is_eager, working_dtype
 from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.initialize import init_state
-from jaxnet_init.core.queries import describe
 from jaxnet_init.core.spec import Layer, Wrapper
-from jaxnet_init.initializers.given import Given
 from jaxnet_init.tracing.graph import Graph, Op, run
-from jaxnet_init.tracing.model import Model
+from jaxnet_init.tracing.model import Model, check_function
 from jaxnet_init.tracing.uses import Use, Uses
 from jaxnet_init.tracing.views import WHOLE, Stop, View, every_op, leaf_axes
 
@@ -43,9 +41,8 @@ def lsuv(spec_or_fn: Any, params: Any, *args: Any, **options: Any) -> Any:
     >>> round(float(jx.apply(net, params, x).var()), 3)
     1.0
     """
-    fn, kept = spec_or_fn, set()
+    fn = spec_or_fn
     if isinstance(spec := spec_or_fn, Layer | Wrapper):
-        kept = {path for path, param in describe(spec).items() if isinstance(param.init, Given)}
         state = options.pop("state", None) or init_state(spec)
 
         def fn(params: Any, *args: Any, **options: Any) -> Any:
@@ -53,10 +50,11 @@ def lsuv(spec_or_fn: Any, params: Any, *args: Any, **options: Any) -> Any:
 
     with located("lsuv"):
         checks.not_empty(args)
+        check_function(fn)
         model = Model(
             lambda params, args, options: fn(params, *args, **options), params, (args, options)
         )
-    plan = _Plan(model, Uses(model), kept)
+    plan = _Plan(model, Uses(model))
     changed, failures = jax.jit(plan.calibrate)(model.params.arrays, model.args.arrays)
     report = functools.partial(_report, plan.refused)
     report(jax.device_get(failures)) if is_eager() else jax.debug.callback(report, failures)
@@ -84,9 +82,9 @@ class _Point(NamedTuple):
 class _Plan:
     """Which layers are calibrated, and the pass that does it."""
 
-    def __init__(self, model: Model, uses: Uses, kept: set[str]) -> None:
+    def __init__(self, model: Model, uses: Uses) -> None:
         self._model = model
-        kept = kept | {p for p, own in uses.by_path.items() if any(u.view.is_frozen for u in own)}
+        kept = {use.path for use in uses if use.view.is_frozen or use.view.is_supplied}
         layers: dict[Op, list[Use]] = collections.defaultdict(list)
         for use in uses:
             if use.role in ("weight", "embedding") and use.result and use.path not in kept:

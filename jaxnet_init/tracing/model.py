@@ -39,6 +39,14 @@ class Arrays:
         )
 
 
+def check_function(fn: Any) -> None:
+    """Refuse what is not a forward pass."""
+    if hasattr(fn, "init") and hasattr(fn, "apply"):
+        raise TypeError(f"fn is the model {type(fn).__name__} itself; pass model.apply")
+    if not callable(fn):
+        raise TypeError(f"fn is {checks.brief(fn)}; pass a function of (params, *inputs)")
+
+
 class Model:
     """`fn(params, *args)` as a graph.
 
@@ -47,8 +55,7 @@ class Model:
     """
 
     def __init__(self, fn: Callable[..., Any], params: Any, args: Sequence[Any]) -> None:
-        if not callable(fn):
-            raise TypeError(f"fn is {checks.brief(fn)}; pass a function of (params, *inputs)")
+        check_function(fn)
         self.params, self.args = Arrays(params), Arrays(args)
         paths = leaf_paths(params)
         self.indices: dict[str, int] = {}

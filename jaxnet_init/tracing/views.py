@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
+from jaxnet_init.initializers.given import SUPPLIED
 from jaxnet_init.tracing.graph import Graph, Op, Var, needed
 
 
@@ -42,6 +43,7 @@ class View:
         flipped: its axes that were reversed.
         inside: the loops and branches that were entered, outermost first.
         is_frozen: whether its gradient was stopped.
+        is_supplied: whether a spec takes its values from the user or from a file.
         is_masked: whether entries were scaled one by one, so that some may be zero.
         is_traceable: whether scaling a slice of the parameter scales the known slice of this.
     """
@@ -52,6 +54,7 @@ class View:
     flipped: frozenset[int] = frozenset()
     inside: tuple[Op, ...] = ()
     is_frozen: bool = False
+    is_supplied: bool = False
     is_masked: bool = False
     is_traceable: bool = True
 
@@ -183,7 +186,9 @@ def _moved(stop: Stop) -> list[tuple[Var, View]] | None:
     match op.name:
         case "device_put" | "optimization_barrier":
             return [(op.outputs[position], view)]
-        case "copy" | "name" | "convert_element_type" | "reduce_precision":
+        case "name":
+            views = [view.replace(is_supplied=view.is_supplied or params["name"] == SUPPLIED)]
+        case "copy" | "convert_element_type" | "reduce_precision":
             views = [view]
         case "sharding_constraint" | "reshard":
             views = [view]

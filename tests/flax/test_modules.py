@@ -233,6 +233,16 @@ def test_init_gives_the_models_own_values_but_for_the_rules(key):
     assert_close((ours(X), pure(ours, nnx.BatchStat)), (own(X), pure(own, nnx.BatchStat)))
 
 
+def test_supplied_weights_inside_a_model_outlast_rules_and_lsuv(key):
+    source = {"weight": EYE, "bias": np.ones(4, np.float32)}
+    spec = jx.Sequential(jx.Pretrained(jx.Dense(4, 4), source, layout="torch"), jx.Dense(4, 4))
+    model, rules = jx.linen.Module(spec), {"*": jx.initializers.constant(3)}
+    ruled = jx.linen.init(model, key, X, rules=rules)
+    assert (ruled["params"]["dense_1"]["kernel"] == 3).all()
+    for variables in (ruled, jx.lsuv(model.apply, ruled, X)):
+        assert_close(variables["params"]["dense_0"], {"kernel": EYE, "bias": source["bias"]}, 0)
+
+
 @pytest.mark.parametrize(("ours", "other"), [("linen", "nnx"), ("nnx", "linen")])
 def test_either_imports_without_the_other(ours, other):
     code = f"import sys, jaxnet_init as jx; jx.{ours}; print('jaxnet_init.{other}' in sys.modules)"
@@ -260,6 +270,8 @@ def test_bad_input(key):
         r"^AlphaDropout: rate is -1": lambda: jx.nnx.AlphaDropout(-1),
         r"^AlphaDropout: rngs is None": lambda: jx.nnx.AlphaDropout(0.5)(X),
         r"'params': key is 0": lambda: jx.linen.init(module, 0, X),
+        r"^lsuv: fn is the model Module itself": lambda: jx.lsuv(module, variables, X),
+        r"(?s)^diagnose: spec is .*this takes specs": lambda: jx.diagnose(module, variables, X),
         r"make_model is a NNXModel": lambda: jx.nnx.init(NNXModel(rngs), key),
         r"rules need example inputs": lambda: jx.nnx.init(NNXModel, key, rules=jx.presets.he()),
         r"fits the tree at 'a', 'b'.*\{'a': spec\}": lambda: jx.optimizer(NET, optax.sgd(1)).init(
