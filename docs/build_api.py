@@ -1,5 +1,6 @@
 """Write `api.md` from the docstrings: `python docs/build_api.py`."""
 
+import dataclasses
 import inspect
 import re
 from pathlib import Path
@@ -30,9 +31,8 @@ def signature(thing: object) -> str:
             shown.append("*")
         is_keyword |= each.kind in (each.KEYWORD_ONLY, each.VAR_POSITIONAL)
         stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
-        shown.append(
-            stars + name + ("" if each.default is each.empty else f"={show(each.default)}")
-        )
+        default = "..." if each.default is dataclasses.MISSING else show(each.default)
+        shown.append(stars + name + ("" if each.default is each.empty else f"={default}"))
     return f"({', '.join(shown)})"
 
 

@@ -26,10 +26,12 @@ def key():
     return jax.random.key(7)
 
 
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """For modules that compile hundreds of tiny programs."""
-    jax.config.update("jax_disable_most_optimizations", True)
+@pytest.fixture(scope="module", autouse=True)
+def quick_compiles(request):
+    """Most tests compile many tiny programs. Those of random numbers get what users get."""
+    path = request.path
+    is_exact = path.parent.name in ("random", "noise", "initializers") or "_init" in path.name
+    jax.config.update("jax_disable_most_optimizations", not is_exact)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
 

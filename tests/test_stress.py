@@ -17,9 +17,7 @@ from hypothesis import strategies as st
 
 import jaxnet_init as jx
 from tests.specs import SPECS
-from tests.support import assert_close, cpu_only, normals
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import assert_close, cpu_only, normals, run_python
 
 NET = jx.Sequential(
     jx.Dense(np.int64(4), np.uint8(4), name="größe"),
@@ -142,11 +140,16 @@ def test_a_redefined_class_is_not_taken_for_the_old_one(key):
     assert outputs == [(1, 1), (4, 4)]
 
 
-@pytest.mark.parametrize("name", ["lecun_normal", "normal", "uniform", "truncated_normal"])
-@pytest.mark.parametrize("shape", [(5, 9), (131, 77)])
-def test_a_recurring_call_keeps_its_bits(name, shape, key):
-    init = getattr(jx.initializers, name)()
-    assert len({np.asarray(init(key, shape)).tobytes() for _ in range(20)}) == 1
+def test_a_recurring_call_keeps_its_bits():
+    """In a fresh process, where both of its programs are compiled alike."""
+    code = """
+import jax, jaxnet_init as jx
+for name in ("lecun_normal", "normal", "uniform", "truncated_normal"):
+    for shape in ((5, 9), (131, 77)):
+        init = getattr(jx.initializers, name)()
+        print(len({init(jax.random.key(0), shape).tobytes() for _ in range(20)}))
+"""
+    assert run_python("-c", code).split() == ["1"] * 8
 
 
 def test_a_recurring_flat_view_stays_right(key):

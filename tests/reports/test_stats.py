@@ -13,8 +13,6 @@ import jaxnet_init as jx
 from tests.specs import SPECS
 from tests.support import Stack, assert_close, cpu_mesh, cpu_only, normals, scrambled
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = normals(12, 4)
 BLOCK = jx.Sequential(jx.Dense(4, 4), jx.Activation("tanh"))
 NET = jx.Sequential(jx.Repeat(jx.Residual(BLOCK), 2, name="stack"), jx.Dense(4, 3, name="head"))
