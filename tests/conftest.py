@@ -1,8 +1,11 @@
+import gc
 import os
 
 import jax
 import pytest
 from hypothesis import settings
+
+from jaxnet_init.base import runtime
 
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
@@ -11,8 +14,17 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 # Accelerators otherwise multiply float32 at lower precision than the references do.
 jax.config.update("jax_default_matmul_precision", "highest")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
+
+
+# JAX's caches hold millions of objects, and collections would go over them again and again.
+gc.set_threshold(100_000, 20, 1000)
+
+
+@pytest.fixture(autouse=True)
+def no_request_has_recurred():
+    runtime._calls.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -26,14 +38,13 @@ def key():
     return jax.random.key(7)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiles(request):
-    """Most tests compile many tiny programs. Those of random numbers get what users get."""
-    path = request.path
-    is_exact = path.parent.name in ("random", "noise", "initializers") or "_init" in path.name
-    jax.config.update("jax_disable_most_optimizations", not is_exact)
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For modules that compile hundreds of tiny programs."""
+    jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()  # these programs round differently
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ import jaxnet_init as jx
 from tests.specs import SPECS
 from tests.support import by_path, cpu_mesh, normals, run
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = normals(2, 6, 4)
 
 

@@ -19,6 +19,8 @@ import jaxnet_init as jx
 from tests.specs import SPECS
 from tests.support import assert_close, cpu_only, normals, run_python
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 NET = jx.Sequential(
     jx.Dense(np.int64(4), np.uint8(4), name="größe"),
     jx.Repeat(jx.Sequential(jx.Conv(4, 4, [3]), jx.AlphaDropout(0.2), jx.BatchNorm(4)), 2),
@@ -65,7 +67,13 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *list(SETTINGS)[:2],
+        *(pytest.param(name, marks=pytest.mark.slow) for name in list(SETTINGS)[2:]),
+    ],
+)
 def test_a_setting_changes_no_result(name, expected):
     x, keys = jnp.asarray(X), [jax.random.key(0) for _ in range(9)]
     with SETTINGS[name]():
@@ -77,6 +85,7 @@ def test_legacy_keys(expected):
     assert_close(tour(lambda: jax.random.PRNGKey(0), X), expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("impl", "partitionable"), [("rbg", True), ("threefry2x32", False)])
 def test_other_generators_give_jaxs_numbers(impl, partitionable):
     with jax.threefry_partitionable(partitionable):
@@ -88,6 +97,7 @@ def test_other_generators_give_jaxs_numbers(impl, partitionable):
         assert_close(results["noise"], X + jax.random.normal(key, X.shape) / 2)
 
 
+@pytest.mark.slow
 @cpu_only
 def test_results_land_on_the_default_device():
     with jax.default_device(device := jax.devices()[-1]):
@@ -95,6 +105,7 @@ def test_results_land_on_the_default_device():
     assert {d for array in jax.tree.leaves(results) for d in array.devices()} == {device}
 
 
+@pytest.mark.slow
 def test_threads(expected):
     together = threading.Barrier(4)
 
@@ -169,6 +180,7 @@ def test_a_used_spec_pickles_as_small_as_a_new_one():
     assert pickle.dumps(spec) == before
 
 
+@pytest.mark.slow
 @cpu_only
 def test_thousands_of_inits_leave_nothing_behind(key, compiles):
     def inits(start, count):

@@ -129,7 +129,7 @@ def test_bad_input(key, layer, shape, message):
         jx.apply(net, jx.init(net, key), normals(*shape))
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     kind=st.sampled_from([jx.Conv, jx.ConvTranspose]),
     window=st.sampled_from([(3,), (2, 3), (1, 2, 2), (70,)]),

@@ -11,7 +11,7 @@ import pytest
 import jaxnet_init as jx
 from tests.reports.zoo import DIGITS, FAULTY, HEALTHY, Plan
 
-pytestmark = pytest.mark.usefixtures("users_settings")
+pytestmark = pytest.mark.usefixtures("users_settings", "quick_compiles")
 
 SEEDS = range(3)
 

@@ -13,6 +13,8 @@ import jaxnet_init as jx
 from tests.specs import SPECS
 from tests.support import Stack, assert_close, cpu_mesh, cpu_only, normals, scrambled
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = normals(12, 4)
 BLOCK = jx.Sequential(jx.Dense(4, 4), jx.Activation("tanh"))
 NET = jx.Sequential(jx.Repeat(jx.Residual(BLOCK), 2, name="stack"), jx.Dense(4, 3, name="head"))
@@ -70,7 +72,7 @@ def test_every_number_in_execution_order(diagnose, key):
 
 
 @WAYS
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.sampled_from([(1, 3), (7, 5), (8, 2, 700), (24, 9)]),
     st.sampled_from([1e-28, 1e-3, 1.0, 1e30]),

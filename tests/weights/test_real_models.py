@@ -43,6 +43,7 @@ def test_resnet18(key):
     assert {name.split(".")[-1] for name in net.unused()} == {"num_batches_tracked"}
 
 
+@pytest.mark.slow
 def test_a_new_head_learns_on_the_frozen_resnet18():
     assert accuracy_in(run_python("-m", "examples.resnet18")) >= 85
 
