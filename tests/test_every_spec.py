@@ -58,11 +58,13 @@ class EverySpec(chex.TestCase):
 
 @pytest.mark.parametrize("spec", SPECS, ids=range(len(SPECS)))
 class TestEach:
+    @pytest.mark.slow
     def test_input_gradients_match_finite_differences(self, spec, key, x64):
         params = jx.init(spec, key, dtype=np.float64)
         check_grads(lambda x: forward(spec, params, x, key), (X.astype(np.float64),), 1, eps=1e-6)
 
     @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+    @pytest.mark.slow
     def test_half_precision(self, spec, key, dtype):
         params = jx.init(spec, key, dtype=dtype)
         rounded = jax.tree.map(lambda array: array.astype(dtype), jx.init(spec, key))
@@ -70,6 +72,7 @@ class TestEach:
         assert forward(spec, params, X.astype(dtype), key).dtype == dtype
 
     @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+    @pytest.mark.slow
     def test_a_sharded_batch_changes_nothing(self, spec, key, axis_type):
         @jax.jit
         def grads(params, x, mask):

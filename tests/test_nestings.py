@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import jaxnet_init as jx
 from tests.support import assert_close, by_path, normals, scrambled
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.slow]
 
 # All of these keep the shape (batch, time, 4).
 LAYERS = [

@@ -81,6 +81,7 @@ def test_a_setting_changes_no_result(name, expected):
     assert_close(*jax.device_get((results, expected)), 1e-4)
 
 
+@pytest.mark.slow
 def test_legacy_keys(expected):
     assert_close(tour(lambda: jax.random.PRNGKey(0), X), expected, 1e-5)
 

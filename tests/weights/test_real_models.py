@@ -48,6 +48,7 @@ def test_a_new_head_learns_on_the_frozen_resnet18():
     assert accuracy_in(run_python("-m", "examples.resnet18")) >= 85
 
 
+@pytest.mark.slow
 def test_distilgpt2(key):
     model = pytest.importorskip("transformers").GPT2LMHeadModel.from_pretrained(REPOSITORY).eval()
     net, ids = distilgpt2(), np.random.default_rng(0).integers(50257, size=(2, 12))
