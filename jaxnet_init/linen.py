@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax.core import unfreeze
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
@@ -64,10 +65,10 @@ class Module(nn.Module):
         y, new = apply_with_state(self.spec, params, state, x, key=key, train=train, mask=mask)
         for name in () if self.is_initializing() else new:
             # What did not move, as when frozen, needs no mutable collection.
-            moved = jax.tree.map(lambda a, b: a is not b, new[name], _plain(state[name]))
+            moved = jax.tree.map(lambda a, b: a is not b, new[name], state[name])
             if any(jax.tree.leaves(moved)):
                 self.put_variable(
-                    "batch_stats", name, nn.meta.replace_boxed(_plain(boxed[name]), new[name])
+                    "batch_stats", name, nn.meta.replace_boxed(boxed[name], new[name])
                 )
         return y
 
@@ -81,16 +82,11 @@ class Module(nn.Module):
             for name, value in tree.items():
                 self.put_variable(collection, name, value)
         found = (name for name in names if self.has_variable(collection, name))
-        return {name: self.get_variable(collection, name) for name in found}
+        return {name: unfreeze(self.get_variable(collection, name)) for name in found}
 
 
 def _box(array: jax.Array, names: hosting.Names | None) -> Any:
     return array if names is None else nn.Partitioned(array, names)
-
-
-def _plain(tree: Any) -> Any:
-    """With dicts in place of `FrozenDict`s."""
-    return {name: _plain(v) for name, v in tree.items()} if isinstance(tree, Mapping) else tree
 
 
 class AlphaDropout(nn.Dropout):

@@ -98,8 +98,7 @@ def _shardings(outline: Outline, table: Table, sharding: Any) -> dict[str, Shard
         return dict.fromkeys(table, shards.as_sharding(sharding, "sharding"))
     rules = by_selector(shards.as_sharding)(sharding, "sharding")
     # Parameters and statistics both, so that one mapping serves `init` and `init_state`.
-    sites = [site for site in outline.root.sites() if site.param.tie is None]
-    chosen = last_matches(rules, sites, "sharding")
+    chosen = last_matches(rules, outline.stored_sites(), "sharding")
     if not rules:
         return {}
     first = rules[0][1]

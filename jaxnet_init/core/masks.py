@@ -33,9 +33,14 @@ def as_mask(value: Any, x: Any) -> jax.Array:
     return mask.astype(bool)
 
 
+def fits(mask: Mask, x: jax.Array) -> bool:
+    """Whether there is no mask, or it covers leading axes of `x` with features left over."""
+    return mask is None or x.shape[:-1][: mask.ndim] == mask.shape
+
+
 def check_fit(mask: Mask, x: jax.Array) -> None:
-    """Refuse a mask that does not cover leading axes of `x`, with features left over."""
-    if mask is not None and x.shape[:-1][: mask.ndim] != mask.shape:
+    """Refuse a mask that does not fit `x`."""
+    if mask is not None and not fits(mask, x):
         raise ValueError(
             f"the mask has shape {mask.shape}, which does not fit the input's {x.shape}; "
             "give the input a features axis, and have a layer of your own that changes the time "

@@ -95,6 +95,10 @@ class Outline:
             vars(spec)["_outline"] = cls(spec)
         return vars(spec)["_outline"]
 
+    def stored_sites(self) -> list[Site]:
+        """The parameters and the statistics, without those that stand for another."""
+        return [site for site in self.root.sites() if site.param.tie is None]
+
     def nest(self, values: Mapping[str, Any]) -> Any:
         """Turn values by path into a tree."""
         return _nest(self.root, values)

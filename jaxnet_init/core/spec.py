@@ -52,8 +52,9 @@ class _Module(Value):
     @functools.cached_property
     def _layers(self) -> int:
         """Itself and all inside it. A few nested containers can double that many times over."""
-        return 1 + self._copies * sum(item._layers for item in self._inside())
+        return 1 + self._copies * sum(item._layers for item in self._inside)
 
+    @functools.cached_property
     def _inside(self) -> list["_Module"]:
         fields = [getattr(self, field.name) for field in self._fields]
         inside = jax.tree.leaves(fields, is_leaf=lambda value: isinstance(value, Value))
@@ -61,7 +62,7 @@ class _Module(Value):
 
     @functools.cached_property
     def _nesting(self) -> int:
-        return max((item._nesting + 1 for item in self._inside()), default=0)
+        return max((item._nesting + 1 for item in self._inside), default=0)
 
     @property
     def __fn_or_cls__(self) -> Sealed:

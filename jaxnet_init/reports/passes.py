@@ -13,7 +13,7 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
 from jaxnet_init.core import masks
 from jaxnet_init.core.forward import forward
-from jaxnet_init.core.outline import Outline, Table
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec, as_module
 from jaxnet_init.initializers import normal
 from jaxnet_init.random.keys import as_key
@@ -37,7 +37,6 @@ class Survey:
     log: Log
     rows: Rows
     stacks: dict[str, tuple[int, ...]]
-    table: Table
 
 
 class Call(NamedTuple):
@@ -81,12 +80,8 @@ def _surveyed(spec: Spec, params: Any, x: Any, state: Any, key: Any, mask: Any, 
     if first_array(output) is None:
         raise TypeError("the output has no floats, and so no gradient; leave out the last layer")
     stacks = {place.node.path: place.stack for place in places(outline.root)}
-    # Without their leaves, which may be tracers.
-    table = jax.tree.map(lambda _: None, outline.params)
     ran = {path: stacks[path] for path in log.shapes}
-    return output, Survey(
-        train, log, rows_of(outline, log), ran, {p: table[p] for p in outline.params}
-    )
+    return output, Survey(train, log, rows_of(outline, log), ran)
 
 
 def both_passes(call: Call, probes: dict[str, Any]) -> tuple[Any, Any, Any, dict[str, Any]]:

@@ -129,7 +129,7 @@ def first_array(tree: Any) -> jax.Array | None:
 
 def fitting(mask: masks.Mask, y: jax.Array) -> masks.Mask:
     """The mask, if it covers leading axes of `y`."""
-    return mask if mask is not None and y.shape[:-1][: mask.ndim] == mask.shape else None
+    return mask if masks.fits(mask, y) else None
 
 
 @jax.custom_vjp

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxnet_init.base.host import on_host as runs_on_host
 from jaxnet_init.base.runtime import vector_jit
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read
 from jaxnet_init.reports import measures, on_host
@@ -184,7 +185,7 @@ def _copies(call: Call) -> tuple[Any, list[Any], jax.Array]:
 
 def _with_grads(call: Call, grads: Any) -> Iterator[tuple[Any, Any, int]]:
     """Each parameter, its gradient, and its count of stacked axes."""
-    table = call.survey.table
+    table = Outline.of(call.spec).params
     values, by_path = read(call.params, table, "params"), read(grads, table, "grads")
     for path, param in table.items():
         value, grad = values[path], by_path[path]

@@ -33,6 +33,11 @@ class Var:
     def shape(self) -> tuple[int, ...]:
         return getattr(self.aval, "shape", ())
 
+    @property
+    def is_key(self) -> bool:
+        """Whether it is an array of keys, of any kind."""
+        return bool(jax.dtypes.issubdtype(self.aval.dtype, jax.dtypes.prng_key))
+
 
 class Graph(NamedTuple):
     """Operations in an order in which they can run."""

@@ -75,7 +75,7 @@ class Model:
         self.graph = Walker().graph(trace(flat, self.params.arrays, self.args.arrays).jaxpr)
         self._origins = {self.var(path): Origin.PARAMETERS for path in self.indices}
         for var in self.graph.inputs[len(self.params.arrays) :]:
-            if not jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.prng_key):
+            if not var.is_key:
                 self._origins[var] = Origin.DATA
         self._spread(self.graph)
 

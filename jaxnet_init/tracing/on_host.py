@@ -26,11 +26,6 @@ _UNDERSTOOD = {
 }
 
 
-def is_key(var: Var) -> bool:
-    """Whether it is an array of keys, of any kind."""
-    return bool(jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.prng_key))
-
-
 def fits_numpy(var: Var) -> bool:
     """Whether NumPy can hold it."""
     dtype = getattr(var.aval, "dtype", None)
@@ -39,14 +34,14 @@ def fits_numpy(var: Var) -> bool:
 
 def to_numpy(value: Any, var: Var) -> np.ndarray:
     """The value of a variable that `fits_numpy`."""
-    if is_key(var):
+    if var.is_key:
         return _wrap(np.asarray(jax.random.key_data(value)))
     return np.asarray(value, var.aval.dtype)
 
 
 def to_jax(array: np.ndarray, var: Var, device: jax.Device | None) -> jax.Array:
     """Undo `to_numpy`."""
-    if is_key(var):
+    if var.is_key:
         return jax.random.wrap_key_data(jax.device_put(words(array), device), impl="threefry2x32")
     return jax.device_put(array, device)
 

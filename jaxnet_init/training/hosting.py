@@ -36,9 +36,8 @@ def first_values(
     If the names are those of the current mesh, each device draws only its share.
     """
     outline, rules = Outline.of(spec), axis_names or ()
-    sites = [site for site in outline.root.sites() if site.param.tie is None]
     names: dict[str, Names] = {}
-    for path, partition in last_matches(rules, sites, "sharding").items():
+    for path, partition in last_matches(rules, outline.stored_sites(), "sharding").items():
         shape = outline.root.table[path].shape
         if len(partition) > len(shape):
             with located(path):
