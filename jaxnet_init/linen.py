@@ -12,7 +12,6 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.spec import Spec, as_module
-from jaxnet_init.noise.alpha import alpha_dropout
 from jaxnet_init.noise.selu import STANDARD
 from jaxnet_init.random.keys import as_key
 from jaxnet_init.tracing.fast_init import fast_init
@@ -106,12 +105,11 @@ class AlphaDropout(nn.Dropout):
 
     @nn.compact
     def __call__(self, inputs: Any, deterministic: bool | None = None, rng: Any = None) -> Any:
+        def next_key() -> jax.Array:
+            return self.make_rng(self.rng_collection) if rng is None else rng
+
         is_off = nn.merge_param("deterministic", self.deterministic, deterministic)
-        if is_off or (isinstance(self.rate, float | int) and not self.rate):
-            return inputs
-        key = self.make_rng(self.rng_collection) if rng is None else rng
-        options: Any = {"broadcast_dims": self.broadcast_dims, "fixed_point": self.fixed_point}
-        return alpha_dropout(key, inputs, self.rate, **options)
+        return inputs if is_off else hosting.drop(self, inputs, next_key)
 
 
 def init(model: nn.Module, rngs: Any, *args: Any, rules: Any = None, **kwargs: Any) -> Any:
@@ -146,9 +144,8 @@ def init(model: nn.Module, rngs: Any, *args: Any, rules: Any = None, **kwargs: A
         return variables
 
     def forward(params: Any, real: list[Any]) -> Any:
-        return call(model.apply, {**variables, "params": params}, real, rngs=streams, mutable=True)[
-            0
-        ]
+        changed = {**variables, "params": params}
+        return call(model.apply, changed, real, rngs=streams, mutable=True)[0]
 
     key = streams.get("params", next(iter(streams.values())))
     params = reinit(forward, variables.get("params"), key, real, rules=rules)

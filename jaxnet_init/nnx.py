@@ -11,7 +11,6 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
 from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.spec import Sealed, Spec, as_module
-from jaxnet_init.noise.alpha import alpha_dropout
 from jaxnet_init.noise.selu import STANDARD, as_fixed_point
 from jaxnet_init.random.keys import as_key
 from jaxnet_init.tracing.fast_init import fast_init
@@ -79,9 +78,10 @@ class Module(nnx.Module):
         """What `nnx.view` calls.
 
         Args:
-            deterministic: whether dropout and other noise are off.
-            use_running_average: whether statistics are used as they are, and stay so.
+          deterministic: whether dropout and other noise are off.
+          use_running_average: whether statistics are used as they are, and stay so.
         """
+        # `nnx.view_info` reads the arguments above, and only at that indentation.
         if deterministic is not None:
             self.deterministic = deterministic
         if use_running_average is not None:
@@ -163,12 +163,13 @@ class AlphaDropout(nnx.Dropout):
             raise ValueError(
                 "AlphaDropout: deterministic is None; pass True or False, or use nnx.view"
             )
-        if is_off or (isinstance(self.rate, float) and not self.rate):
-            return inputs
-        if (rngs := self.rngs if rngs is None else rngs) is None:
-            raise ValueError("AlphaDropout: rngs is None; pass rngs= when you make it or call it")
-        options: Any = {"broadcast_dims": self.broadcast_dims, "fixed_point": self.fixed_point}
-        return alpha_dropout(_next_key(rngs, self.rng_collection), inputs, self.rate, **options)
+
+        def next_key() -> jax.Array:
+            if (source := self.rngs if rngs is None else rngs) is None:
+                raise ValueError("AlphaDropout: rngs is None; pass rngs= when you make or call it")
+            return _next_key(source, self.rng_collection)
+
+        return inputs if is_off else hosting.drop(self, inputs, next_key)
 
 
 def init(
@@ -191,16 +192,21 @@ def init(
         )
     with located("init"):
         as_key(key)
-    graph, params, rest = fast_init(
-        lambda key: nnx.split(make_model(nnx.Rngs(key)), nnx.Param, ...), key
-    )
-    if rules is not None:
-        if not args:
-            raise TypeError("rules need example inputs to read fans from; pass them after the key")
+    if rules is not None and not args:
+        raise TypeError("rules need example inputs to read fans from; pass them after the key")
 
-        def forward(params: Any, *args: Any) -> Any:
-            model: Any = nnx.merge(graph, params, rest, copy=True)
-            return model(*args)
+    def make(key: jax.Array) -> Any:
+        return nnx.split(make_model(nnx.Rngs(key)), nnx.Param, ...)
 
-        params = reinit(forward, params, key, *args, rules=rules)
-    return nnx.merge(graph, params, rest)
+    def forward(params: Any, *args: Any) -> Any:
+        model: Any = nnx.merge(graph, params, rest, copy=True)
+        return model(*args)
+
+    # Variables that are mutable under a trace cannot leave one.
+    with nnx.var_defaults(hijax=False, ref=False):
+        graph, params, rest = fast_init(make, key)
+        if rules is not None:
+            params = reinit(forward, params, key, *args, rules=rules)
+        model = nnx.merge(graph, params, rest)
+    defaults = nnx.var_defaults()
+    return nnx.with_vars(model, **defaults) if any(defaults.values()) else model

@@ -154,7 +154,7 @@ def _choose_rows(key: jax.Array, shape: Shape, fraction: Scalar) -> jax.Array:
 
 
 def _haar(key: jax.Array, rows: int, columns: int, target: Target) -> jax.Array:
-    if is_complex(target):
+    if is_complex(target) or not distributions.normals_follow_uniforms():
         return jax.random.orthogonal(key, rows, dtype=target.dtype, m=columns)
     tall = (max(rows, columns), min(rows, columns))
     q, r = jnp.linalg.qr(map_uniform(distributions.exact_standard_normal, key, tall, target.dtype))

@@ -1,7 +1,6 @@
 """Masks and normals with JAX's numbers, shaped and sharded like the array they perturb."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.runtime import working_dtype
-from jaxnet_init.random.distributions import normal
-from jaxnet_init.random.whole import map_uniform
+from jaxnet_init.random.distributions import normal, normals_follow_uniforms
+from jaxnet_init.random.whole import if_split, map_uniform
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -40,8 +39,11 @@ def _keep_or_fill_jvp(
 def standard_normals(shared_axes: tuple[int, ...], key: jax.Array, x: jax.Array) -> jax.Array:
     """`jax.random.normal` for `x`, in float32 or wider. One draw serves `shared_axes`."""
     dtype = working_dtype(x.dtype)
+    shape, sharding = _layout(shared_axes, x)
+    if not normals_follow_uniforms():
+        return jax.random.normal(key, shape, dtype, out_sharding=if_split(sharding))
     one, zero = jnp.ones((), dtype), jnp.zeros((), dtype)
-    return _draw(lambda u: normal(u, one, zero), shared_axes, key, x, dtype, reused=True)
+    return map_uniform(lambda u: normal(u, one, zero), key, shape, dtype, sharding, reused=True)
 
 
 def one_or_nan(is_valid: jax.Array, dtype: Any) -> jax.Array:
@@ -57,20 +59,13 @@ def _mask(
     *,
     reused: bool,
 ) -> jax.Array:
-    return _draw(lambda u: u < keep_prob, shared_axes, key, x, np.dtype(np.float32), reused=reused)
+    (shape, sharding), dtype = _layout(shared_axes, x), np.dtype(np.float32)
+    return map_uniform(lambda u: u < keep_prob, key, shape, dtype, sharding, reused=reused)
 
 
-def _draw(
-    function: Callable[[jax.Array], jax.Array],
-    shared_axes: tuple[int, ...],
-    key: jax.Array,
-    x: jax.Array,
-    dtype: np.dtype,
-    *,
-    reused: bool,
-) -> jax.Array:
+def _layout(shared_axes: tuple[int, ...], x: jax.Array) -> tuple[tuple[int, ...], Any]:
+    """The shape and the sharding of the draw."""
     shape = tuple(1 if axis in shared_axes else size for axis, size in enumerate(x.shape))
     sharding = jax.typeof(x).sharding
     spec = (None if axis in shared_axes else part for axis, part in enumerate(sharding.spec))
-    sharding = sharding.update(spec=jax.P(*spec))
-    return map_uniform(function, key, shape, dtype, sharding, reused=reused)
+    return shape, sharding.update(spec=jax.P(*spec))

@@ -27,6 +27,11 @@ _WHOLE = (  # in t = -log(1 - x²), for every float32 x in (-1, 1)
 )
 
 
+def normals_follow_uniforms() -> bool:
+    """Whether `jax.random.normal` is a function of `jax.random.uniform`, as it is by default."""
+    return getattr(jax.config, "jax_random_normal_mode", "low") == "low"
+
+
 def uniform(u: Array, width: Array, low: Array) -> Array:
     """Uniform on [low, low + width)."""
     return u * width + low

@@ -34,16 +34,16 @@ def map_uniform(
     """
 
     def by_jax(key: jax.Array) -> jax.Array:
-        return function(jax.random.uniform(key, shape, dtype, out_sharding=_explicit(sharding)))
+        return function(jax.random.uniform(key, shape, dtype, out_sharding=if_split(sharding)))
 
     def unrolled(key: jax.Array) -> jax.Array:
         key0, key1 = jax.random.key_data(key)
 
         def draw(shape: tuple[int, ...]) -> jax.Array:
-            indices = counters(shape, shape, np.uint32, _explicit(sharding))
+            indices = counters(shape, shape, np.uint32, if_split(sharding))
             return function(unit_floats(key0, key1, np.uint32(0), indices, dtype))
 
-        if _explicit(sharding) is not None or _spans_devices(sharding):
+        if if_split(sharding) is not None or _spans_devices(sharding):
             return draw(shape)
         if _vectorises(shape):
             return materialised(lambda: draw(shape)) if reused else draw(shape)
@@ -78,7 +78,7 @@ def _vectorises(shape: tuple[int, ...]) -> bool:
     return size <= _TOO_SMALL_TO_MATTER or _NARROWEST_VECTORISED <= shape[-1] < size
 
 
-def _explicit(sharding: Any) -> Any:
+def if_split(sharding: Any) -> Any:
     """`sharding` if it splits any axis, else None."""
     return sharding if any(getattr(sharding, "spec", sharding) or ()) else None
 

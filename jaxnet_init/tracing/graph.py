@@ -9,14 +9,12 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxnet_init.base.runtime import plainly
 
-# Primitives that only call a jaxpr, and the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+# Primitives that only call a jaxpr, and the names that JAX has had for the parameter that holds it.
+_CALLS = (
+    *("jit", "remat2", "closed_call", "eval_jaxpr", "xla_metadata_call"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
+)
+_CALLED = ("jaxpr", "call_jaxpr", "call")
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _PLACEMENTS = ("sharding", "in_shardings", "out_shardings", "devices", "dst_sharding", "mesh")
 
@@ -121,7 +119,8 @@ class Walker:
             name, args = eqn.primitive.name, read(eqn.invars)
             self.saw_placement |= _places(eqn)
             if name in _CALLS:
-                results = self.inline(eqn.params[_CALLS[name]], args, ops, (*calls, eqn))
+                (called,) = (eqn.params[key] for key in _CALLED if key in eqn.params)
+                results = self.inline(called, args, ops, (*calls, eqn))
             else:
                 op = Op(eqn, name, args, [], [], calls)
                 op.outputs = [Var(var.aval, source=op) for var in eqn.outvars]

@@ -14,6 +14,7 @@ from jaxnet_init.core.param import Param
 from jaxnet_init.core.selectors import by_selector, last_matches
 from jaxnet_init.core.spec import Layer, Spec, Wrapper
 from jaxnet_init.core.trees import map_by_path
+from jaxnet_init.noise.alpha import alpha_dropout
 from jaxnet_init.wrappers.frozen import Frozen
 
 Names = tuple[Any, ...]
@@ -77,6 +78,15 @@ class _InMode(Wrapper):
 
     def forward(self, params: Any, x: Any, ctx: Context) -> Any:
         return super().forward(params, x, ctx.replace(train=self.train))
+
+
+def drop(module: Any, x: Any, next_key: Callable[[], jax.Array]) -> Any:
+    """Alpha dropout with a module's settings. As in Flax, rates 0 and 1 take no key."""
+    rate = checks.probability(module.rate, "rate")
+    is_certain = isinstance(rate, float) and rate in (0, 1)
+    key = jax.random.key(0) if is_certain else next_key()
+    options: Any = {"broadcast_dims": module.broadcast_dims, "fixed_point": module.fixed_point}
+    return x if is_certain and not rate else alpha_dropout(key, x, rate, **options)
 
 
 def top_names(spec: Spec) -> tuple[list[str], list[str]]:

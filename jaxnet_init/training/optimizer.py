@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 _ORDINARY = Param(())
 
+# The arguments of `update` that Optax calls with parameters.
+_OBJECTIVES = {"value_fn", "obj_fn", "grad_fn"}
+
 
 def decay_mask(spec: Spec, params: Any = None) -> Any:
     """A tree of bools like the parameters, for the `mask=` of `optax.adamw` and its kin.
@@ -88,27 +91,19 @@ def optimizer(
         raise TypeError(f"tx is {checks.brief(tx)}; pass a transformation such as optax.adam(1e-3)")
     outline = Outline.of(spec)
 
-    def table_in(tree: Any) -> Table:
-        return collections.defaultdict(lambda: _ORDINARY, _table_in(outline, tree, "optimizer"))
-
-    def trained(tree: Any) -> Any:
-        table = table_in(tree)
-        return _mask(tree, lambda path: not table[path].frozen)
-
-    masked = optax.masked(tx, trained, mask_compatible_extra_args=True)
+    def locate(tree: Any) -> tuple[Table, Any]:
+        """The Param at each path of the tree, and a mask of what is trained."""
+        table = collections.defaultdict(lambda: _ORDINARY, _table_in(outline, tree, "optimizer"))
+        return table, _mask(tree, lambda path: not table[path].frozen)
 
     def init(params: Any) -> Any:
-        return masked.init(params).inner_state
+        return optax.masked(tx, lambda tree: locate(tree)[1]).init(params).inner_state
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        table = table_in(updates)
-        if value_fn := extra.get("value_fn"):
-            # A line search evaluates the loss on the part of the parameters that it sees.
-            def on_trained(part: Any, **options: Any) -> Any:
-                whole = jax.tree.map(lambda m, a, b: b if m else a, trained(params), params, part)
-                return value_fn(whole, **options)
-
-            extra["value_fn"] = functools.wraps(value_fn)(on_trained)
+        table, trained = locate(updates)
+        for name in _OBJECTIVES & extra.keys():
+            extra[name] = _of_trained_part(extra[name], trained, params, name == "grad_fn")
+        masked = optax.masked(tx, lambda _: trained, mask_compatible_extra_args=True)
         updates, state = masked.update(updates, optax.MaskedState(state), params, **extra)
 
         def adjust(path: str, update: jax.Array, value: jax.Array | None = None) -> jax.Array:
@@ -118,6 +113,20 @@ def optimizer(
         return map_by_path(adjust, updates, *[] if params is None else [params]), state.inner_state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _of_trained_part(function: Any, trained: Any, params: Any, gives_grads: bool) -> Any:
+    """A function of all the parameters, as one of those that `tx` sees."""
+
+    def pick(if_trained: Any, if_frozen: Any) -> Any:
+        return jax.tree.map(lambda mark, a, b: a if mark else b, trained, if_trained, if_frozen)
+
+    @functools.wraps(function)  # a line search reads its signature
+    def call(part: Any, *args: Any, **options: Any) -> Any:
+        result = function(pick(part, params), *args, **options)
+        return pick(result, part) if gives_grads else result
+
+    return function and call
 
 
 def _adjusted(param: Param, update: jax.Array, value: jax.Array | None) -> jax.Array:

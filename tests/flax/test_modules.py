@@ -213,6 +213,28 @@ def test_alpha_dropout_takes_the_place_of_dropout(key):
     assert not jnp.array_equal(*(nnx.jit(lambda m: m(jnp.ones((1, 99))))(layer) for _ in "ab"))
 
 
+@pytest.mark.parametrize("rate", [np.float32(0), 1])
+def test_a_certain_rate_takes_no_key_as_in_flax(rate):
+    expected = nn.Dropout(rate, deterministic=False).apply({}, X)
+    assert_close(jx.linen.AlphaDropout(rate, deterministic=False).apply({}, X), expected, 0)
+    assert_close(jx.nnx.AlphaDropout(rate)(X), expected, 0)
+
+
+def test_view_info_lists_the_modes():
+    assert "noise are off" in nnx.view_info(jx.nnx.Module(NET, rngs=nnx.Rngs(0)))
+
+
+def test_init_follows_the_default_kind_of_variable(key):
+    def make(rngs):
+        return nnx.Linear(4, 2, rngs=rngs)
+
+    with nnx.var_defaults(ref=True):
+        ours = jx.nnx.init(make, key, X, rules={"bias": jx.initializers.ones})
+        own = make(nnx.Rngs(key))
+    assert ours.kernel.ref == own.kernel.ref
+    assert_close(ours(X), own(X) + 1)
+
+
 def test_our_initializers_in_stock_layers(key):
     def kernels(init):
         attention = nn.MultiHeadAttention(2, kernel_init=init).init(key, X)

@@ -102,3 +102,9 @@ DENSE = jx.Dense(1, 1)
 def test_bad_input_fails_at_construction(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_id_too_large_for_jax_finds_no_other_row(key):
+    spec = jx.Embedding(10, 4)
+    with pytest.raises(ValueError, match=r"^apply: .*4294967297 overflow int32"):
+        jx.apply(spec, jx.init(spec, key), np.array([2**32 + 1]))

@@ -9,6 +9,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
 import jaxnet_init as jx
 from tests.specs import SPECS
@@ -314,6 +315,7 @@ WRITTEN = {
         6,
         4,
     ),
+    "a custom vmap": (lambda p, x: sequential_vmap(jnp.matmul)(x, p["w"]), (6, 4), 6, 4),
     "flat": (lambda p, x: x @ p["w"].reshape(6, 4), (24,), 6, 4),
     "beside another": (lambda p, x: jnp.tile(x, 3) @ jnp.vstack([p["w"], p["v"]]), (6, 4), 18, 4),
     "with a low-rank term": (lambda p, x: x @ (p["w"] + p["v"][:6] @ p["v"][:4]), (6, 4), 6, 4),

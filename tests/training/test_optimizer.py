@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import flax
 import jax
@@ -89,6 +91,29 @@ def test_a_line_search_works_on_the_trained_part(key):
         after, state = step(after, state)
     assert loss(after) < 1e-4
     chex.assert_trees_all_equal(after["dense_0"], params["dense_0"])
+
+
+@pytest.mark.parametrize(
+    ("tx", "name"),
+    [
+        (optax.contrib.sophia(0.1), "obj_fn"),
+        (optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.5), opaque_mode=True), "grad_fn"),
+    ],
+)
+def test_an_objective_gets_the_frozen_parameters_too(key, tx, name):
+    net = jx.Sequential(jx.Frozen(jx.Dense(4, 4, name="stem")), jx.Dense(4, 1, name="head"))
+    params = jx.init(net, key)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def updates(tx, params, fixed):
+        def loss(part):
+            return jnp.square(jx.apply(net, fixed | part, X) - 1).mean()
+
+        objective = {"obj_fn": loss, "grad_fn": lambda part, _: jax.grad(loss)(part)}[name]
+        return tx.update(jax.grad(loss)(params), tx.init(params), params, **{name: objective})[0]
+
+    expected = updates(tx, {"head": params["head"]}, params)
+    assert_close(updates(jx.optimizer(net, tx), params, {})["head"], expected["head"])
 
 
 def test_the_state_is_the_inner_transformations(key):
