@@ -4,6 +4,7 @@ Normal forms keep `1`, `1.0` and `np.int64(1)` from meaning different things to 
 keep NumPy scalars from promoting half precision. Traced numbers pass unchecked.
 """
 
+import functools
 import math
 import operator
 import reprlib
@@ -115,16 +116,24 @@ def not_empty(tree: Any) -> None:
         raise ValueError(f"the input is {brief(arrays[0])}; pass at least one example")
 
 
+@functools.lru_cache(maxsize=64)
+def is_float(dtype: Any) -> bool:
+    """Whether it is a real float. Cached, like all that a tiny eager call has to ask."""
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
 def floats(value: Any, name: str) -> jax.Array:
     """A JAX array of real floats."""
     array = value if isinstance(value, jax.Array) else jnp.asarray(value)
-    if not jnp.issubdtype(array.dtype, jnp.floating):
+    if not is_float(array.dtype):
         raise TypeError(f"{name} has dtype {array.dtype}; pass floats, as in x.astype('float32')")
     return array
 
 
 def flag(value: Any, name: str) -> bool:
     """A bool that is known before tracing."""
+    if type(value) is bool:
+        return value
     if isinstance(value, Tracer):
         raise TypeError(f"{name} is traced, but picks a branch; list it in jit's static_argnames")
     if not isinstance(value, bool | np.bool_):
@@ -134,6 +143,8 @@ def flag(value: Any, name: str) -> bool:
 
 def real(value: Any, name: str) -> Scalar:
     """One real number, as a Python float."""
+    if type(value) is float:
+        return value
     if isinstance(value, ARRAY_TYPES):
         kinds = (jnp.floating, jnp.integer)
         is_real = not value.ndim and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)

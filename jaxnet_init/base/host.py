@@ -81,7 +81,9 @@ def host_copy(values: Any, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
 
 def copy_into(buffer: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Cast and broadcast `values` into `buffer`, or refuse if they overflow it."""
-    dtype = buffer.dtype
+    dtype, target = buffer.dtype, buffer
+    if values.dtype == dtype and dtype.kind == "V":  # NumPy moves bfloat16 one element at a time
+        target, values = (array.view(f"u{dtype.itemsize}") for array in (buffer, values))
     strips: list[Any] = [...]
     if values.ndim > 1 and values.shape == buffer.shape and values.strides[-1] > values.itemsize:
         # A transposed array is read down its rows, and only a strip of them stays in cache.
@@ -89,7 +91,7 @@ def copy_into(buffer: np.ndarray, values: np.ndarray) -> np.ndarray:
     try:
         with np.errstate(over="raise"):
             for strip in strips:
-                np.copyto(buffer[strip], values[strip], casting="unsafe")
+                np.copyto(target[strip], values[strip], casting="unsafe")
         fits = {dtype.kind, values.dtype.kind} - {"i", "u"} or (buffer == values).all()
     except FloatingPointError:
         fits = False

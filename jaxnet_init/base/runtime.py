@@ -41,6 +41,11 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def own_transfers() -> contextlib.AbstractContextManager[Any]:
+    """Let this library's scalars reach the device. A user's transfer guard is about their data."""
+    return jax.transfer_guard_host_to_device("allow")
+
+
 def recurs(*request: Hashable) -> bool:
     """Count a small request, and say whether it comes often enough for a program of its own.
 

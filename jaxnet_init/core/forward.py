@@ -9,7 +9,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
-from jaxnet_init.base.runtime import plainly
+from jaxnet_init.base.host import host_copy
+from jaxnet_init.base.runtime import own_transfers, plainly
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context, Observer
 from jaxnet_init.core.outline import Outline
@@ -81,24 +82,28 @@ def forward(
         statistics = read(state, outline.statistics, "state")
         values = read(params, outline.params, "params") | statistics
         mask = None if mask is None else masks.as_mask(mask, x)
-        ctx = Context(outline.root, checks.flag(train, "train"), mask, _observer=observer).with_key(
-            key
-        )
-    # As under jit, layers see JAX arrays, not NumPy's with their other promotion rules.
-    values, x = jax.tree.map(
-        lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, (values, x)
-    )
+        ctx = Context(outline.root, checks.flag(train, "train"), mask, _observer=observer)
+        ctx, (values, x) = ctx.with_key(key), jax.tree.map(_from_numpy, (values, x))
     if plainly.value:
         values |= _marked_as_supplied(outline.root.spec, values)
     if isinstance(x, jax.Array):
         x = masks.blank(x, mask)  # or a NaN in the padding would reach the first layer's gradient
-    with jax.transfer_guard_host_to_device("allow"):  # for the spec's own scalars
+    with own_transfers():
         output = ctx.run(outline.root, outline.bind(values), x)
     if not (updates := ctx.effects.statistics):
         return output, statistics
     updated = read(outline.nest(statistics | updates), outline.statistics, "the updated state")
     # The dtypes stay, or the state could not be carried through a scan.
     return output, {path: jnp.asarray(updated[path], old.dtype) for path, old in statistics.items()}
+
+
+def _from_numpy(leaf: Any) -> Any:
+    """As under jit, layers see JAX arrays, not NumPy's with their other promotion rules."""
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    if leaf.dtype.kind in "iu":  # an id that wrapped around would find another's row
+        leaf = host_copy(leaf, leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+    return jnp.asarray(leaf)
 
 
 def _marked_as_supplied(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:

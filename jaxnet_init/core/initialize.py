@@ -8,7 +8,7 @@ from jax.sharding import Sharding
 
 from jaxnet_init.base import shards
 from jaxnet_init.base.errors import located
-from jaxnet_init.base.runtime import collector_paused
+from jaxnet_init.base.runtime import collector_paused, own_transfers
 from jaxnet_init.core.outline import Outline, Table
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.queries import resolve
@@ -47,7 +47,7 @@ def init(spec: Spec, key: jax.Array, *, dtype: Any = None, sharding: Any = None)
 def init_state(spec: Spec, *, sharding: Any = None) -> Any:
     """Make a spec's running statistics, as a tree apart so that no optimiser touches them."""
     outline = Outline(spec, "loaded")
-    with jax.transfer_guard_host_to_device("allow"):
+    with own_transfers():
         key = jax.random.key(0)
     return _draw_tree(outline, resolve(outline.statistics, None), key, sharding)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks, shards
-from jaxnet_init.base.runtime import vector_jit, working_dtype
+from jaxnet_init.base.runtime import own_transfers, vector_jit, working_dtype
 from jaxnet_init.base.values import HeldFunction, Value
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.random.draws import Draw, draw_one, draw_shards
@@ -77,9 +77,8 @@ class Initializer(Value):
         one, keys = _one_slice(target), _slice_keys(key, target)
         slices = [self._checked_draw(key, one) for key in keys]
         # Always a new buffer: two layers that shared one could not both be donated.
-        return jnp.array(slices if target.stacked else slices[0], target.dtype).reshape(
-            target.shape
-        )
+        array = jnp.array(slices if target.stacked else slices[0], target.dtype)
+        return array.reshape(target.shape)
 
     def _checked_draw(self, key: jax.Array, target: Target) -> jax.Array:
         values = self.draw(key, target)
@@ -97,7 +96,7 @@ class Compiled(Initializer):
     """An initializer whose `draw` is pure JAX, so that a whole stack is one program."""
 
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
-        with jax.transfer_guard_host_to_device("allow"):  # for its own scalars
+        with own_transfers():
             return _draw_stack(self, as_key(key), target)
 
 
@@ -127,7 +126,8 @@ def elementwise(target: Target, distribution: Distribution | None, *args: Any) -
     if distribution is not None:
         require_floats(target)
     for arg in args:
-        shape = getattr(arg, "shape", ())
+        if not (shape := getattr(arg, "shape", ())):
+            continue
         sizes = zip(reversed(shape), reversed(target.shape), strict=False)
         if len(shape) > len(target.shape) or any(have not in (1, want) for have, want in sizes):
             raise ValueError(
@@ -138,13 +138,13 @@ def elementwise(target: Target, distribution: Distribution | None, *args: Any) -
 
 def require_floats(target: Target) -> None:
     """Refuse a dtype that a real distribution cannot be drawn in."""
-    if not jnp.issubdtype(target.dtype, jnp.floating):
+    if not checks.is_float(target.dtype):
         raise ValueError(f"dtype is {target.dtype}; draw these values in a float such as float32")
 
 
 def is_complex(target: Target) -> bool:
     """Whether the draw belongs on JAX's own route."""
-    return bool(np.issubdtype(target.dtype, np.complexfloating))
+    return bool(np.dtype(target.dtype).kind == "c")
 
 
 @vector_jit("target", "sharding")

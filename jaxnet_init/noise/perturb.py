@@ -25,8 +25,10 @@ def perturb(
     `amount` reaches it as an array, in the dtype to compute in.
     """
     x = checks.floats(x, "x")
-    broadcast_dims = checks.integers(broadcast_dims, "broadcast_dims")
-    shared_axes = checks.axes_of(x.shape, broadcast_dims, "broadcast_dims")
+    shared_axes: tuple[int, ...] = ()
+    if broadcast_dims is not shared_axes:
+        broadcast_dims = checks.integers(broadcast_dims, "broadcast_dims")
+        shared_axes = checks.axes_of(x.shape, broadcast_dims, "broadcast_dims")
     if not checks.flag(train, "train"):
         return x
     key = as_key(key)

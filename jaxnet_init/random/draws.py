@@ -1,6 +1,7 @@
 """Requests for arrays, and the choice of the fastest route for each. All routes agree."""
 
 import collections
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.host import host_copy, on_host
-from jaxnet_init.base.runtime import is_eager, recurs, vector_jit, working_dtype
+from jaxnet_init.base.runtime import is_eager, own_transfers, recurs, vector_jit, working_dtype
 from jaxnet_init.random.keys import Keys, as_key, is_counter_based
 from jaxnet_init.random.rows import ROW, Distribution, Shape, draw_in_tiles, draw_together, rows_in
 from jaxnet_init.random.shards import draw_in_shards
@@ -47,17 +48,19 @@ def draw_shards(key: Any, draw: Draw, sharding: Any) -> jax.Array | None:
 
 def draw_one(key: Any, draw: Draw) -> jax.Array:
     """Make one array. A constant ignores `key`."""
-    if draw.distribution is None:
-        if on_host(*draw.args):
+    distribution, args, shape, dtype = draw
+    is_quick = distribution is None or math.prod(shape) <= _LARGEST_SMALL_DRAW
+    if is_eager() and not (is_quick and recurs(distribution, shape, dtype)):
+        if distribution is None and on_host(*args):
             return jax.device_put(_host_constant(draw))
-        value = jnp.asarray(draw.args[0], working_dtype(draw.dtype)).astype(draw.dtype)
-        return jnp.array(jnp.broadcast_to(value, draw.shape))
-    is_small = is_eager() and math.prod(draw.shape) <= _LARGEST_SMALL_DRAW
-    is_usual = is_small and recurs(draw.distribution, draw.shape, draw.dtype)
-    if is_eager() and not is_usual and (keys := Keys.of(key)).on_host:
-        return draw_many(keys, [draw])[0]
-    with jax.transfer_guard_host_to_device("allow"):  # for its own scalars
-        return _whole(as_key(key), draw.distribution, draw.args, draw.shape, draw.dtype)
+        if distribution is not None and (keys := Keys.of(key)).on_host:
+            return draw_many(keys, [draw])[0]
+    with own_transfers():
+        if distribution is not None:
+            return _whole(as_key(key), distribution, args, shape, dtype)
+        value = args[0]
+        value = value if isinstance(value, jax.Array) else np.asarray(value, working_dtype(dtype))
+        return _filled(value, shape, dtype)
 
 
 def draw_many(keys: Keys, draws: Sequence[Draw]) -> list[jax.Array]:
@@ -111,6 +114,12 @@ def _whole(
         return map_uniform(lambda u: distribution(u, *args).astype(dtype), key, shape, working)
     u = map_uniform(lambda u: u, key, shape, working)
     return distribution(u, *(jnp.broadcast_to(arg, shape) for arg in args)).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _filled(value: jax.Array, shape: Shape, dtype: np.dtype) -> jax.Array:
+    # A copy, or the array could be the initializer's own.
+    return jnp.array(jnp.broadcast_to(value.astype(working_dtype(dtype)).astype(dtype), shape))
 
 
 def _host_constant(draw: Draw) -> np.ndarray:

@@ -19,7 +19,7 @@ _THREEFRY = "threefry2x32"
 
 def is_typed(key: Any) -> bool:
     """Whether `key` is a key array, as opposed to legacy `uint32` words."""
-    return isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return isinstance(key, jax.Array) and issubclass(key.dtype.type, jax.dtypes.prng_key)
 
 
 def as_key(key: Any) -> jax.Array:
