@@ -8,7 +8,8 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import dropout, foreign, init, networks, reports, sweep, weights
+from benchmarks import dropout, foreign, init, networks, reports, weights
+from benchmarks.sweep import dropouts, initializers, layers, queries
 
 BENCHMARKS = {
     "dropout": dropout.dropout,
@@ -17,10 +18,10 @@ BENCHMARKS = {
     "later": init.later,
     "memory": init.memory,
     "scaling": init.scaling,
-    "initializers": sweep.initializers,
-    "dropouts": sweep.dropouts,
-    "layers": sweep.layers,
-    "queries": sweep.queries,
+    "initializers": initializers.initializers,
+    "dropouts": dropouts.dropouts,
+    "layers": layers.layers,
+    "queries": queries.queries,
     "resnet-init": init.whole_resnet,
     "resnet": networks.resnet_step,
     "gpt": networks.gpt_step,
