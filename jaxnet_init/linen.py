@@ -53,14 +53,14 @@ class Module(nn.Module):
     @nn.compact
     def __call__(self, x: Any, train: bool = False, *, mask: Any = None) -> Any:
         train = checks.flag(train, "train")
-        params, boxed = map(
-            self._collection, ("params", "batch_stats"), hosting.top_names(self.spec)
-        )
+        param_names, state_names = hosting.top_names(self.spec)
+        params = nn.meta.unbox(self._collection("params", param_names)) if param_names else {}
+        boxed = self._collection("batch_stats", state_names) if state_names else {}
+        state = boxed and nn.meta.unbox(boxed)
+        draws = train and hosting.may_draw(self.spec)
         # Flax falls back on the "params" stream, which is all that `init` is often given.
-        has_stream = self.has_rng("dropout") or self.has_rng("params")
-        draws = train and has_stream and hosting.may_draw(self.spec)
-        key = self.make_rng("dropout") if draws else None
-        params, state = nn.meta.unbox((params, boxed))
+        has_key = draws and (self.has_rng("dropout") or self.has_rng("params"))
+        key = self.make_rng("dropout") if has_key else None
         y, new = apply_with_state(self.spec, params, state, x, key=key, train=train, mask=mask)
         for name in () if self.is_initializing() else new:
             # What did not move, as when frozen, needs no mutable collection.
@@ -74,7 +74,7 @@ class Module(nn.Module):
     @nn.nowrap
     def _collection(self, collection: str, names: list[str]) -> dict[str, Any]:
         """This module's variables. `self.param` would trace the whole init in every call."""
-        is_new = names and not any(self.has_variable(collection, name) for name in names)
+        is_new = not any(self.has_variable(collection, name) for name in names)
         if is_new and self.is_mutable_collection(collection):
             key = self.make_rng("params") if collection == "params" else None
             tree = hosting.first_values(self.spec, key, self.param_dtype, self.sharding, _box)

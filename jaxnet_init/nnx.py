@@ -99,10 +99,9 @@ class Module(nnx.Module):
         draws = checks.flag(train, "train") and rngs is not None and hosting.may_draw(self.spec)
         key = _next_key(rngs, "dropout") if draws else None
         variables = {name: getattr(self, name) for name in self._names}
-        params, boxed = (_filtered(variables, is_state) for is_state in (False, True))
-        params, state = jax.tree.map(_value, (params, boxed), is_leaf=_is_variable)
+        params, state = _unboxed(variables)
         y, new = apply_with_state(spec, params, state, x, key=key, train=train, mask=mask)
-        jax.tree.map(_store, boxed, state, new, is_leaf=_is_variable)
+        _store(variables, state, new)
         return y
 
 
@@ -115,26 +114,24 @@ def _merged(first: Any, second: Any) -> dict[str, Any]:
     return {**first, **second, **both}
 
 
-def _filtered(tree: dict[str, Any], is_state: bool) -> dict[str, Any]:
-    """The statistics, or the rest."""
-    inner = {k: _filtered(v, is_state) for k, v in tree.items() if isinstance(v, dict)}
-    own = {
-        k: v for k, v in tree.items() if k not in inner and isinstance(v, nnx.BatchStat) == is_state
-    }
-    return own | {name: branch for name, branch in inner.items() if branch}
+def _unboxed(variables: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays of the parameters, and those of the statistics."""
+    params, state = {}, {}
+    for name, node in variables.items():
+        if isinstance(node, dict):
+            params[name], state[name] = _unboxed(node)
+        else:
+            value = node.get_value() if isinstance(node, nnx.Variable) else node
+            (state if isinstance(node, nnx.BatchStat) else params)[name] = value
+    return params, state
 
 
-def _is_variable(node: Any) -> bool:
-    return isinstance(node, nnx.Variable)
-
-
-def _value(node: Any) -> Any:
-    return node[...] if _is_variable(node) else node
-
-
-def _store(variable: Any, old: jax.Array, new: jax.Array) -> None:
-    if new is not old:  # or a model in inference could not be closed over by `jax.jit`
-        variable[...] = new
+def _store(variables: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> None:
+    for name, value in new.items():
+        if isinstance(value, dict):
+            _store(variables[name], old[name], value)
+        elif value is not old[name]:  # or a model in inference could not be closed over by `jit`
+            variables[name][...] = value
 
 
 def _next_key(rngs: Any, stream: str) -> jax.Array:

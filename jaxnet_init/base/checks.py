@@ -99,6 +99,8 @@ def axes_of(shape: tuple[int, ...], axes: tuple[int, ...], name: str) -> tuple[i
 
 def numbers(value: Any, name: str) -> Any:
     """An array of numbers, from JAX, PyTorch or anything that NumPy can read."""
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return value
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # which has no NumPy form of its own
@@ -122,9 +124,14 @@ def is_float(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
+def as_array(value: Any) -> jax.Array:
+    """`jnp.asarray`, which takes as long as a small layer even when it has nothing to do."""
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
 def floats(value: Any, name: str) -> jax.Array:
     """A JAX array of real floats."""
-    array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+    array = as_array(value)
     if not is_float(array.dtype):
         raise TypeError(f"{name} has dtype {array.dtype}; pass floats, as in x.astype('float32')")
     return array

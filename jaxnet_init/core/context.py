@@ -100,7 +100,11 @@ class Context:
 
     def replace(self, **changes: Any) -> Self:
         """Return a context with another `train` or `mask`, to call children with."""
-        return dataclasses.replace(self, **changes)
+        if unknown := changes.keys() - vars(self).keys():
+            raise TypeError(f"a context has no field {min(unknown)!r}; pass train= or mask=")
+        changed = object.__new__(type(self))  # several times quicker than `dataclasses.replace`
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     @property
     def has_key(self) -> bool:

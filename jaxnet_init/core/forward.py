@@ -64,7 +64,7 @@ def apply_with_state(
     """Return `(output, new state)`, given a state from `init_state`. Otherwise as `apply`."""
     outline = Outline.of(as_module(spec, "spec"))
     output, statistics = forward(outline, params, state, x, key, train, mask)
-    return output, outline.nest(statistics)
+    return output, outline.nest(statistics) if statistics else {}
 
 
 def forward(

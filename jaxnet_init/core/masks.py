@@ -50,7 +50,7 @@ def check_fit(mask: Mask, x: jax.Array) -> None:
 
 def with_time(x: Any, name: str) -> jax.Array:
     """`x` as an array, if it is (batch, time, ...) with features, or (batch, time) of token ids."""
-    x = jnp.asarray(x)
+    x = checks.as_array(x)
     if x.ndim < (2 if jnp.issubdtype(x.dtype, jnp.integer) else 3):
         raise ValueError(
             f"{name} is {checks.brief(x)}, which has no time axis; "

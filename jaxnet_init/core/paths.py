@@ -8,6 +8,7 @@ from typing import Any
 from jaxnet_init.base import checks
 
 DEEPEST_NESTING = 100
+_COLLECTIONS = (dict, list, tuple, Mapping)  # the quick tests first
 
 
 def as_name(value: Any, name: str) -> str:
@@ -55,7 +56,7 @@ def check_nesting(depth: int) -> None:
 
 def is_collection(value: Any) -> bool:
     """Whether `value` is a dict, list or tuple."""
-    return isinstance(value, Mapping | list | tuple)
+    return isinstance(value, _COLLECTIONS)
 
 
 def items_of(collection: Any) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from jaxnet_init.core.paths import check_nesting, is_collection, items_of, join
 
 def read(tree: Any, table: Mapping[str, Param], name: str) -> dict[str, Any]:
     """Turn a tree into arrays by path, in the table's order, or say all that does not fit."""
+    if type(tree) is dict and not (tree or table):
+        return {}
     found = dict(_leaves(tree, "", 0))
     _check_fit(found, table, name)
     return {path: found[path] for path in table}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.host import host_copy
+from jaxnet_init.base.host import copy_into
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.initializers.protocol import Initializer, elementwise
 from jaxnet_init.initializers.target import Target
@@ -32,8 +32,8 @@ class constant(Initializer):
     dtype: Any = static(default=None, check=checks.dtype)
 
     def plan(self, target: Target) -> Draw:
-        if not isinstance(self.value, jax.Array):
-            host_copy(self.value, np.shape(self.value), target.dtype)  # refuses an overflow
+        if not isinstance(self.value, jax.Array):  # refuse an overflow
+            copy_into(np.empty(np.shape(self.value), target.dtype), np.asarray(self.value))
         return elementwise(target, None, self.value)
 
 

@@ -1,5 +1,6 @@
 """Values that come from the user, on their way to the devices that hold them."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.host import copy_into, home_of, host_buffer, on_host
+from jaxnet_init.base.host import copy_into, home_of, host_buffer, host_copy, on_host
 from jaxnet_init.base.runtime import is_eager
 from jaxnet_init.base.shards import place
 from jaxnet_init.base.values import HeldFunction, leaf
@@ -51,8 +52,10 @@ class Given(Initializer):
             with jax.set_mesh(None):
                 shares = jax.device_put(buffers, list(regions))
             return jax.make_array_from_single_device_arrays(target.shape, sharding, shares)
-        elif self._owns_pieces() and not index and _is_ready(values, target):
-            array = jax.device_put(values)
+        elif not index:
+            is_ready = self._owns_pieces() and _is_ready(values, target)
+            buffer = values if is_ready else host_copy(values, target.shape, target.dtype)
+            array = jax.device_put(buffer, home_of(values))
         else:
             whole = (slice(None),) * len(target.shape)
             array = jax.device_put(_fill([whole], pieces_again, target)[0], home_of(values))
@@ -90,6 +93,7 @@ def _checked(piece: Piece, target: Target) -> Piece:
     return piece
 
 
+@functools.cache
 def _kind(dtype: np.dtype) -> int:
     """Bools, integers, floats and complex numbers, in the order in which each holds the last."""
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)

@@ -83,4 +83,9 @@ class PReLU(Layer):
         x = checks.floats(x, "the input")
         if self.features is not None:
             x = with_width(x, self.features, "features")
-        return jnp.where(x >= 0, x, x * per_feature(params["negative_slope"].astype(x.dtype), x))
+        return _leak(x, params["negative_slope"])
+
+
+@jax.jit
+def _leak(x: jax.Array, slope: jax.Array) -> jax.Array:
+    return jnp.where(x >= 0, x, x * per_feature(slope.astype(x.dtype), x))

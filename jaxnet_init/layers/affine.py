@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.runtime import plainly
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.spec import Layer
@@ -42,7 +43,19 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
 def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
     """`x @ kernel + bias`, on the last axis of `x` and the first of `kernel`."""
     if x.ndim <= 2 or jax.typeof(x).sharding.mesh.size > 1:
-        return add_bias(jnp.tensordot(x, kernel, 1), bias)
+        return add_bias(_product(x, kernel), bias)
     # As one matrix, the input needs no transposed copy in the backward pass.
     rows = affine(jax.lax.collapse(x, 0, -1), kernel, bias)
     return rows.reshape(*x.shape[:-1], *kernel.shape[1:])
+
+
+def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    def product(summed_in: Any = None) -> jax.Array:
+        return jnp.tensordot(x, kernel, 1, preferred_element_type=summed_in)
+
+    if plainly.value or not x.dtype == kernel.dtype == jnp.bfloat16:
+        return product()
+    # XLA uses the CPU's own bfloat16 instructions only for a result in float32.
+    return jax.lax.platform_dependent(
+        cpu=lambda: product(jnp.float32).astype(x.dtype), default=product
+    )

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.runtime import sharded_like_batch
@@ -38,8 +37,8 @@ class Embedding(_Table):
     """
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
-        ids = jnp.asarray(x)
-        if not jnp.issubdtype(ids.dtype, jnp.integer):
+        ids = checks.as_array(x)
+        if ids.dtype.kind not in "iu":
             raise TypeError(f"the input has dtype {ids.dtype}; pass integer token ids")
         return _look_up(params["embedding"], ids)
 

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxnet_init.base import checks
 from jaxnet_init.core import masks
 
 
 def with_width(x: Any, width: int, name: str) -> jax.Array:
     """`x` as an array, if its last axis is as long as the field called `name` says."""
-    x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+    x = checks.as_array(x)
     if x.shape[-1:] != (width,):
         raise ValueError(
             f"the input has shape {x.shape}, but {name} is {width}; "

@@ -1,6 +1,7 @@
 """Normalisation. Statistics are taken in float32 or wider, and over real steps only."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -123,7 +124,7 @@ def _batched(x: jax.Array, ctx: Context) -> jax.Array:
 
 @jax.jit
 def _layer_norm(params: Any, x: jax.Array, epsilon: Scalar) -> jax.Array:
-    centred, _, var = _centre(_wide(x), (x.ndim - 1,), None)
+    centred, _, var = _centre(_wide(x), lambda values: values.mean(-1, keepdims=True), None)
     return _finish(params, x, centred, _inverse_std(var, epsilon))
 
 
@@ -137,18 +138,22 @@ def _rms_norm(params: Any, x: jax.Array, epsilon: Scalar) -> jax.Array:
 def _group_norm(
     params: Any, x: jax.Array, mask: masks.Mask, epsilon: Scalar, groups: int
 ) -> jax.Array:
-    size = x.shape[-1] // groups
-    grouped = _wide(x).reshape(*x.shape[:-1], groups, size)
-    centred, _, var = _centre(grouped, (*range(1, x.ndim - 1), x.ndim), mask)
-    factor = jnp.repeat(_inverse_std(var[..., 0], epsilon), size, axis=-1)
-    return masks.blank(_finish(params, x, centred.reshape(x.shape), factor), mask)
+    def mean(values: jax.Array) -> jax.Array:
+        # Over the positions first, since a group is too narrow for its sum to be vectorised.
+        means = masks.mean(values, tuple(range(1, x.ndim - 1)), mask)
+        grouped = means.reshape(*means.shape[:-1], groups, x.shape[-1] // groups)
+        return jnp.broadcast_to(grouped.mean(-1, keepdims=True), grouped.shape).reshape(means.shape)
+
+    centred, _, var = _centre(_wide(x), mean, mask)
+    return masks.blank(_finish(params, x, centred, _inverse_std(var, epsilon)), mask)
 
 
 @jax.jit
 def _batch_norm(
     params: Any, x: jax.Array, mask: masks.Mask, epsilon: Scalar, momentum: Scalar
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
-    centred, mean, var = _centre(_wide(x), tuple(range(x.ndim - 1)), mask)
+    over_batch = functools.partial(masks.mean, axes=tuple(range(x.ndim - 1)), mask=mask)
+    centred, mean, var = _centre(_wide(x), over_batch, mask)
     has_data = x.size > 0 if mask is None else mask.any()
 
     def moved(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -171,13 +176,13 @@ def _wide(x: jax.Array) -> jax.Array:
 
 
 def _centre(
-    x: jax.Array, axes: tuple[int, ...], mask: masks.Mask
+    x: jax.Array, mean_of: Callable[[jax.Array], jax.Array], mask: masks.Mask
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`x` less its mean, the mean and the variance."""
-    mean = masks.mean(x, axes, mask)
+    mean = mean_of(x)
     centred = masks.blank(x - mean, mask)
     # Not E[x²] - E[x]², which cancels to nothing when the mean is large.
-    return centred, mean, masks.mean(jnp.square(centred), axes, mask)
+    return centred, mean, mean_of(jnp.square(centred))
 
 
 def _inverse_std(var: jax.Array, epsilon: Scalar) -> jax.Array:

@@ -1,5 +1,6 @@
 """Layers that shrink or remove the axes between the batch and the features."""
 
+import functools
 import math
 from typing import Any
 
@@ -33,14 +34,20 @@ class _Pool(Layer):
         """The window along each dimension."""
         return windows.window_axes(self.window, self.strides or self.window, self.padding)
 
-    def _reduce(self, x: jax.Array, ctx: Context, combine: Any, neutral: float) -> jax.Array:
-        axes = self.axes()
-        window, strides = (1, *self.window, 1), (1, *(axis.stride for axis in axes), 1)
+    def _pool(self, x: Any, ctx: Context, *, is_mean: bool) -> jax.Array:
+        axes, fill = self.axes(), 0.0 if is_mean else -math.inf
+        pool = functools.partial(_pooled, axes=axes, is_mean=is_mean)
+        return windows.slide(pool, axes, checks.floats(x, "the input"), ctx, fill)
 
-        def reduce(x: jax.Array, pads: Pads) -> jax.Array:
-            return lax.reduce_window(x, neutral, combine, window, strides, ((0, 0), *pads, (0, 0)))
 
-        return windows.slide(reduce, axes, x, ctx, neutral)
+@functools.partial(jax.jit, static_argnames=("pads", "axes", "is_mean"))
+def _pooled(x: jax.Array, pads: Pads, axes: tuple[Axis, ...], is_mean: bool) -> jax.Array:
+    window, strides = (1, *(a.span for a in axes), 1), (1, *(a.stride for a in axes), 1)
+    layout = window, strides, ((0, 0), *pads, (0, 0))
+    if not is_mean:
+        return lax.reduce_window(x, -math.inf, lax.max, *layout)
+    sums = lax.reduce_window(x.astype(working_dtype(x.dtype)), 0.0, lax.add, *layout)
+    return (sums / math.prod(window)).astype(x.dtype)
 
 
 class MaxPool(_Pool):
@@ -51,16 +58,14 @@ class MaxPool(_Pool):
     """
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
-        return self._reduce(checks.floats(x, "the input"), ctx, lax.max, -math.inf)
+        return self._pool(x, ctx, is_mean=False)
 
 
 class AvgPool(_Pool):
     """The mean of each window, with the arguments of `MaxPool`. Its padding counts as zeros."""
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
-        x = checks.floats(x, "the input")
-        sums = self._reduce(x.astype(working_dtype(x.dtype)), ctx, lax.add, 0.0)
-        return (sums / math.prod(self.window)).astype(x.dtype)
+        return self._pool(x, ctx, is_mean=True)
 
 
 class GlobalAvgPool(Layer):
@@ -75,9 +80,13 @@ class GlobalAvgPool(Layer):
             )
         masks.check_fit(ctx.mask, x)
         ctx.end_time()
-        axes = tuple(range(1, x.ndim - 1))
-        means = masks.mean(x.astype(working_dtype(x.dtype)), axes, ctx.mask)
-        return means.squeeze(axes).astype(x.dtype)
+        return _global_mean(x, ctx.mask)
+
+
+@jax.jit
+def _global_mean(x: jax.Array, mask: masks.Mask) -> jax.Array:
+    axes = tuple(range(1, x.ndim - 1))
+    return masks.mean(x.astype(working_dtype(x.dtype)), axes, mask).squeeze(axes).astype(x.dtype)
 
 
 class Flatten(Layer):
@@ -90,7 +99,7 @@ class Flatten(Layer):
     channels_first: bool | None = static(default=None, check=checks.flag, kw_only=True)
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
-        x = jnp.asarray(x)
+        x = checks.as_array(x)
         if x.ndim < 2:
             raise ValueError(f"the input has shape {x.shape}; pass (batch, ...)")
         ctx.end_time()

@@ -36,16 +36,18 @@ def _loop(
 
     @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
     def advance(state: State, each: Any) -> tuple[State, jax.Array]:
-        is_real, (inputs, aside) = each[0], jax.tree.map(lambda a: a.astype(wide), each[1:])
+        is_real, inputs, aside = each
         recurrent = jnp.dot(state[0].astype(kernel.dtype), kernel, preferred_element_type=wide)
         gates, aside = store((checkpoint_name(recurrent + inputs, "gates"), aside))
         new = step(state, gates, aside)
         if is_real is not None:
             new = tuple(jnp.where(is_real[:, None], *pair) for pair in zip(new, state, strict=True))
-        return new, new[0].astype(kernel.dtype)
+        return new, new[0]
 
     start = jnp.zeros_like(inputs.sum(0)[:, : len(kernel)], wide)  # and so sharded like the batch
-    return jax.lax.scan(advance, (start,) * states, (real, inputs, aside))[1]
+    # On CPU, a scan converts the whole of a narrow stack each time that it writes one step.
+    fed = jax.tree.map(lambda array: array.astype(wide), (inputs, aside))
+    return jax.lax.scan(advance, (start,) * states, (real, *fed))[1].astype(kernel.dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

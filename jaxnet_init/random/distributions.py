@@ -46,8 +46,7 @@ def normal(u: Array, stddev: Array, mean: Array) -> Array:
     """Normal."""
     if u.dtype != np.float32:
         return exact_standard_normal(u) * stddev + mean
-    x = _open_interval(u)
-    return x * _rational(_WHOLE, -jnp.log((1 - x) * (1 + x))) * stddev + mean
+    return _quantile(_open_interval(u)) * stddev + mean
 
 
 def log_normal(u: Array, stddev: Array, mean: Array) -> Array:
@@ -64,7 +63,14 @@ def truncated_normal(u: Array, stddev: Array, mean: Array, lower: Any, upper: An
     """A standard normal cut to (lower, upper), then scaled and shifted."""
     lower, upper = jnp.asarray(lower, u.dtype), jnp.asarray(upper, u.dtype)
     low, high = lax.erf(lower / math.sqrt(2)), lax.erf(upper / math.sqrt(2))
-    z = math.sqrt(2) * lax.erf_inv(jnp.maximum(low, u * (high - low) + low))
+    x = jnp.maximum(low, u * (high - low) + low)
+    if u.dtype == np.float32:
+        is_inside = jnp.abs(x) < 1  # a far bound rounds to 1
+        z = jnp.where(
+            is_inside, _quantile(jnp.where(is_inside, x, 0)), jnp.where(x < 0, lower, upper)
+        )
+    else:
+        z = math.sqrt(2) * lax.erf_inv(x)
     lower, upper = lax.stop_gradient((lower, upper))
     return jnp.clip(z, jnp.nextafter(lower, upper), jnp.nextafter(upper, lower)) * stddev + mean
 
@@ -76,6 +82,11 @@ def two_sigma_normal(u: Array, stddev: Array, mean: Array) -> Array:
     x = (2 * u - 1) * math.erf(math.sqrt(2))
     edge = np.nextafter(np.float32(2), np.float32(0))
     return lax.clamp(-edge, x * _rational(_CENTRE, (1 - x) * (1 + x)), edge) * stddev + mean
+
+
+def _quantile(x: Array) -> Array:
+    """√2 erf_inv(x), for float32 in (-1, 1)."""
+    return x * _rational(_WHOLE, -jnp.log((1 - x) * (1 + x)))
 
 
 def _open_interval(u: Array) -> Array:

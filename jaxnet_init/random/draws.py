@@ -58,9 +58,10 @@ def draw_one(key: Any, draw: Draw) -> jax.Array:
     with own_transfers():
         if distribution is not None:
             return _whole(as_key(key), distribution, args, shape, dtype)
-        value = args[0]
-        value = value if isinstance(value, jax.Array) else np.asarray(value, working_dtype(dtype))
-        return _filled(value, shape, dtype)
+        if isinstance(args[0], jax.Array):
+            return _filled(args[0], shape, dtype)
+        value = _cast(args[0], dtype)
+        return _filled(value, shape, dtype) if is_eager() else jnp.full(shape, value)
 
 
 def draw_many(keys: Keys, draws: Sequence[Draw]) -> list[jax.Array]:
@@ -123,10 +124,12 @@ def _filled(value: jax.Array, shape: Shape, dtype: np.dtype) -> jax.Array:
 
 
 def _host_constant(draw: Draw) -> np.ndarray:
-    value = np.asarray(draw.args[0], working_dtype(draw.dtype))
-    if value.dtype != draw.dtype:  # cast once, not for each element
-        value = host_copy(value, value.shape, draw.dtype)
-    return host_copy(value, draw.shape, draw.dtype)
+    return host_copy(_cast(draw.args[0], draw.dtype), draw.shape, draw.dtype)
+
+
+def _cast(value: Any, dtype: np.dtype) -> np.ndarray:
+    """A copy of a constant, rounded once and not for each element."""
+    return np.asarray(value, working_dtype(dtype)).astype(dtype)
 
 
 def _table(rows: Sequence[tuple[Any, ...]], dtype: np.dtype) -> Any:

@@ -1,6 +1,6 @@
 """What a spec needs in order to live in another library's module."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,10 +56,12 @@ def first_values(
 
 def may_draw(spec: Spec) -> bool:
     """Whether training might ask for a key."""
-    if isinstance(spec, Frozen):
-        return False
-    parts = [spec.layer] if isinstance(spec, Wrapper) else spec.parts().values()
-    return spec._may_draw or any(may_draw(p) for p in parts if isinstance(p, Layer | Wrapper))
+    cache: Any = vars(spec)
+    if "_draws" not in cache:  # every training call asks
+        parts = [spec.layer] if isinstance(spec, Wrapper) else spec.parts().values()
+        inner = (may_draw(part) for part in parts if isinstance(part, Layer | Wrapper))
+        cache["_draws"] = not isinstance(spec, Frozen) and (spec._may_draw or any(inner))
+    return bool(cache["_draws"])
 
 
 def with_moving_statistics(spec: Spec, moving: bool) -> Spec:
@@ -92,6 +94,6 @@ def drop(module: Any, x: Any, next_key: Callable[[], jax.Array]) -> Any:
 def top_names(spec: Spec) -> tuple[list[str], list[str]]:
     """The first level of the paths of the parameters, and of the statistics."""
     outline = Outline.of(spec)
-    tables: tuple[Mapping[str, Param], ...] = outline.params, outline.statistics
+    tables = outline.params, outline.statistics
     params, statistics = ([*{path.partition("/")[0]: 0 for path in table}] for table in tables)
     return params, statistics

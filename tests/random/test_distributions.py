@@ -32,6 +32,16 @@ def test_two_sigma_normal_on_every_input(every_uniform):
     assert np.abs(ours).max() < 2
 
 
+@pytest.mark.parametrize("bounds", [(-1.0, 3.0), (-40.0, 40.0)])
+def test_any_truncation_on_every_input(every_uniform, bounds):
+    ours = standard(distributions.truncated_normal, every_uniform, *bounds)
+    low, high = special.ndtr(bounds)
+    true = special.ndtri(low + every_uniform * (high - low))
+    # Further out, rounding the probability moves the value.
+    assert np.abs(ours - true)[np.abs(true) < 3].max() < 3e-5
+    assert bounds[0] < ours.min() < ours.max() < bounds[1]
+
+
 def test_the_exact_normal_is_jaxs_to_the_bit(key):
     ours = jax.jit(distributions.exact_standard_normal)(jax.random.uniform(key, (10**5,)))
     np.testing.assert_array_equal(ours, jax.random.normal(key, (10**5,)))
