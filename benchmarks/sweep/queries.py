@@ -17,7 +17,10 @@ def _row(depth: int) -> Row:
     twin = nn.Sequential([nn.Dense(37) for _ in range(depth)])
     params, x = jx.init(spec, KEY), jnp.ones((1, 37))
     vector, unravel = ravel_pytree(params)
-    shapes = partial(jax.eval_shape, twin.init, KEY, x)
+
+    def shapes() -> dict:
+        return jax.eval_shape(twin.init, KEY, x)
+
     adam = optax.adam(1e-3)
     wrapped = jx.optimizer(spec, adam), optax.masked(adam, jax.tree.map(lambda _: True, params))
     return f"{depth} layers", {

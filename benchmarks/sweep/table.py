@@ -24,6 +24,7 @@ Call = Callable[[], Any]
 Row = tuple[str, Mapping[str, tuple[Call, Call]]]
 
 _LEVEL = 0.95  # two copies of one program differ by about this much
+_CLOSE = 0.6, 1.4  # ratios between these take more rounds
 
 
 def _first_ratio(pair: tuple[Call, Call]) -> float:
@@ -31,8 +32,10 @@ def _first_ratio(pair: tuple[Call, Call]) -> float:
         jax.clear_caches()
         return seconds(call)
 
-    ours, theirs = map(first, pair)
-    return theirs / ours
+    ratios = [first(pair[1]) / first(pair[0])]
+    if ratios[0] < _CLOSE[1]:
+        ratios += [first(pair[1]) / first(pair[0]) for _ in range(2)]
+    return statistics.median(ratios)
 
 
 def _later_ratio(pair: tuple[Call, Call]) -> float:
@@ -47,7 +50,7 @@ def _later_ratio(pair: tuple[Call, Call]) -> float:
     end = time.perf_counter() + 1.5
 
     def is_close() -> bool:
-        return 0.6 < statistics.median(ratios) < 1.4 and time.perf_counter() < end
+        return _CLOSE[0] < statistics.median(ratios) < _CLOSE[1] and time.perf_counter() < end
 
     while len(ratios) < 5 or (len(ratios) < 41 and is_close()):
         times = {

@@ -63,10 +63,8 @@ def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> 
                 f"pass shape ({size},), as jx.flatten returns"
             )
     shapes = tuple(param.shape for param in params)
-    dtypes = [
-        jax.dtypes.canonicalize_dtype(flat.dtype if param.dtype is None else param.dtype)
-        for param in params
-    ]
+    canonical, own = functools.cache(jax.dtypes.canonicalize_dtype), flat.dtype
+    dtypes = [canonical(own if param.dtype is None else param.dtype) for param in params]
     if not _is_usual("unflatten", shapes) and on_host(flat):
         views = _split(np.asarray(flat), shapes, order)
         arrays = jax.device_put(list(map(host_copy, views, shapes, dtypes)), home_of(flat))

@@ -19,7 +19,7 @@ from jaxnet_init.initializers.protocol import as_initializer
 from jaxnet_init.layers.activation import Activate, activate, as_activation
 from jaxnet_init.layers.affine import Affine, add_bias, affine
 from jaxnet_init.layers.features import as_sequence, promoted
-from jaxnet_init.layers.unroll import State, unroll
+from jaxnet_init.layers.unroll import Cell, State, unroll
 
 Act = Callable[[jax.Array], jax.Array]
 
@@ -54,9 +54,9 @@ class _Recurrent(Affine):
         raise NotImplementedError
 
     @staticmethod
-    def _feed(params: Any, inputs: jax.Array) -> tuple[jax.Array, Any]:
+    def _feed(params: Any, x: jax.Array) -> tuple[jax.Array, Any]:
         """Split `x @ kernel + bias` into what adds to the gates and what is kept aside."""
-        return inputs, None
+        return affine(x, params["kernel"], params.get("bias")), None
 
 
 class RNN(_Recurrent):
@@ -139,7 +139,8 @@ class GRU(_Recurrent):
         return (new + sigmoid(update) * (state[0] - new),)
 
     @staticmethod
-    def _feed(params: Any, inputs: jax.Array) -> tuple[jax.Array, Any]:
+    def _feed(params: Any, x: jax.Array) -> tuple[jax.Array, Any]:
+        inputs, _ = _Recurrent._feed(params, x)
         # The input's share of n stays outside the reset gate, and the recurrent bias goes inside.
         gates, aside = jnp.split(inputs, [2 * inputs.shape[-1] // 3], axis=-1)
         inside = add_bias(jnp.zeros_like(aside), params.get("recurrent_bias"))
@@ -151,11 +152,7 @@ def _run(
     params: Any, x: jax.Array, mask: masks.Mask, kind: type[_Recurrent], activation: Activate
 ) -> jax.Array:
     params, x = promoted(params, masks.blank(x, mask))
-    # One product for all steps is far quicker than one in each.
-    inputs = affine(x.swapaxes(0, 1), params["kernel"], params.get("bias"))
     step = functools.partial(kind._step, functools.partial(activate, activation))
     real = mask.T if mask is not None and masks.has_steps(mask) else None
-    outputs = unroll(
-        step, kind._states, params["recurrent_kernel"], real, *kind._feed(params, inputs)
-    )
+    outputs = unroll(Cell(kind._feed, step, kind._states), params, x.swapaxes(0, 1), real)
     return masks.blank(outputs.swapaxes(0, 1), mask)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,68 +11,70 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxnet_init.base.runtime import plainly, working_dtype
 from jaxnet_init.core.masks import Mask
 from jaxnet_init.layers.affine import affine
-from jaxnet_init.random.whole import materialised
 
 # Arrays of (batch, hidden). The first is the output, h.
 State = tuple[jax.Array, ...]
-Step = Callable[[State, jax.Array, Any], State]
+
+# On CPU, one product for all steps pays only where a step's own would be this thin and this wide.
+_LARGEST_THIN_BATCH, _SMALLEST_WIDE_KERNEL = 15, 2**10
 
 
-def _loop(
-    step: Step,
-    states: int,
-    kernel: jax.Array,
-    real: Mask,
-    inputs: jax.Array,
-    aside: Any,
-    *,
-    store: Callable[[Any], Any] = lambda gates: gates,
-) -> jax.Array:
-    """Every h of `state = step(state, h @ kernel + inputs[t], aside[t])`, where `real[t]`."""
+class Cell(NamedTuple):
+    """`feed(params, x)` gives what adds to `h @ recurrent_kernel`, and what `step` takes aside."""
+
+    feed: Callable[[Any, jax.Array], tuple[jax.Array, Any]]
+    step: Callable[[State, jax.Array, Any], State]
+    states: int
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def unroll(cell: Cell, params: Any, x: jax.Array, real: Mask) -> jax.Array:
+    """Every h, for `x` and `real` with time first. Where a step is not real, the state stays."""
+    kernel, feed = params["recurrent_kernel"], functools.partial(cell.feed, params)
+    is_known = not jax.export.is_symbolic_dim(batch := x.shape[1])
+    is_thin = (
+        is_known and batch <= _LARGEST_THIN_BATCH and params["kernel"].size >= _SMALLEST_WIDE_KERNEL
+    )
+    if is_thin or plainly.value or jax.default_backend() != "cpu":
+        return _loop(cell, kernel, real, feed(x))
+    return _loop(cell, kernel, real, x, feed)
+
+
+@unroll.defjvp
+def _unroll_jvp(cell: Cell, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # The ordinary derivative, except that a change of the kernel enters as a change of the inputs.
+    # Its gradient is then one large product after the loop, not a product and a sum in each step.
+    (params, x, real), (params_dot, x_dot, _) = primals, tangents
+    fed, (inputs_dot, aside_dot) = jax.jvp(cell.feed, (params, x), (params_dot, x_dot))
+    loop = functools.partial(_loop, cell, params["recurrent_kernel"], real)
+    outputs, linear = jax.linearize(loop, fed)
+    previous = jnp.pad(outputs, ((1, 0), (0, 0), (0, 0)))[:-1]
+    inputs_dot += affine(previous, params_dot["recurrent_kernel"], None)
+    return outputs, linear((inputs_dot, aside_dot))
+
+
+def _loop(cell: Cell, kernel: jax.Array, real: Mask, steps: Any, feed: Any = None) -> jax.Array:
+    """`steps` are what `cell.feed` gives, or else what `feed` takes."""
     # Products take the narrow dtype. The state does not, or small changes to it would round away.
-    wide = working_dtype(inputs.dtype)
+    wide = working_dtype(kernel.dtype)
     # The backward pass keeps only the gates. The rest is quicker to recompute than to store.
     policy = jax.checkpoint_policies.save_only_these_names("gates")
 
+    def widened(arrays: Any) -> Any:
+        return jax.tree.map(lambda array: array.astype(wide), arrays)
+
     @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
     def advance(state: State, each: Any) -> tuple[State, jax.Array]:
-        is_real, inputs, aside = each
+        is_real, (inputs, aside) = each[0], widened(feed(each[1])) if feed else each[1]
         recurrent = jnp.dot(state[0].astype(kernel.dtype), kernel, preferred_element_type=wide)
-        gates, aside = store((checkpoint_name(recurrent + inputs, "gates"), aside))
-        new = step(state, gates, aside)
+        new = cell.step(state, checkpoint_name(recurrent + inputs, "gates"), aside)
         if is_real is not None:
             new = tuple(jnp.where(is_real[:, None], *pair) for pair in zip(new, state, strict=True))
         return new, new[0]
 
-    start = jnp.zeros_like(inputs.sum(0)[:, : len(kernel)], wide)  # and so sharded like the batch
+    # Made from the inputs, so that it is sharded like them.
+    first = feed(steps.sum(0))[0] if feed else steps[0].sum(0)
+    start = (jnp.zeros_like(first[:, : len(kernel)], wide),) * cell.states
     # On CPU, a scan converts the whole of a narrow stack each time that it writes one step.
-    fed = jax.tree.map(lambda array: array.astype(wide), (inputs, aside))
-    return jax.lax.scan(advance, (start,) * states, (real, *fed))[1].astype(kernel.dtype)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def unroll(
-    step: Step, states: int, kernel: jax.Array, real: Mask, inputs: jax.Array, aside: Any
-) -> jax.Array:
-    """`_loop`. On CPU, a step that slices its own input out of the sequence is not vectorised."""
-
-    def store(arrays: Any) -> Any:
-        return jax.lax.platform_dependent(
-            cpu=lambda: materialised(lambda: arrays), default=lambda: arrays
-        )
-
-    return _loop(
-        step, states, kernel, real, inputs, aside, store=(lambda a: a) if plainly.value else store
-    )
-
-
-@unroll.defjvp
-def _unroll_jvp(
-    step: Step, states: int, primals: Any, tangents: Any
-) -> tuple[jax.Array, jax.Array]:
-    # The ordinary derivative, except that a change of the kernel enters as a change of the inputs.
-    # Its gradient is then one large product after the loop, not a product and a sum in each step.
-    (kernel, real, *fed), (kernel_dot, _, inputs_dot, aside_dot) = primals, tangents
-    outputs, linear = jax.linearize(functools.partial(_loop, step, states, kernel, real), *fed)
-    previous = jnp.pad(outputs, ((1, 0), (0, 0), (0, 0)))[:-1]
-    return outputs, linear(inputs_dot + affine(previous, kernel_dot, None), aside_dot)
+    outputs = jax.lax.scan(advance, start, (real, steps if feed else widened(steps)))[1]
+    return outputs.astype(kernel.dtype)

@@ -159,3 +159,16 @@ def test_bad_input(key, layer, x, error, message):
 def test_heads_must_divide_the_features():
     with pytest.raises(ValueError, match="num_heads is 3; make it divide features, 8"):
         jx.MultiHeadAttention(8, 3)
+
+
+@pytest.mark.parametrize("kind", [jx.RNN, jx.LSTM, jx.GRU])
+@pytest.mark.parametrize("batch", [2, 16])
+def test_the_output_is_the_same_with_and_without_a_gradient(key, kind, batch):
+    """Each batch size projects its inputs another way, and a gradient always all at once."""
+    spec, x = kind(32, 32), normals(batch, 3, 32)
+    params = jax.tree.map(lambda array: array / 4, scrambled(jax.eval_shape(jx.init, spec, key)))
+
+    def forward(params):
+        return jx.apply(spec, params, x, mask=x[..., 0] > -1)
+
+    assert_close(jax.jit(forward)(params), with_gradients(forward, params)[0])
