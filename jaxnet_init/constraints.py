@@ -78,8 +78,7 @@ def as_constraint(value: Any, name: str) -> Constraint:
     """Check an argument that takes a constraint, or a function from an array to one like it."""
     if isinstance(value, Constraint):
         return value
-    if isinstance(value, type):
-        raise TypeError(f"{name} is {value.__name__} itself; call it: {value.__name__}(...)")
+    checks.not_uncalled(value, name, object)
     if not callable(value):
         raise TypeError(
             f"{name} is {checks.brief(value)}; "
@@ -88,7 +87,4 @@ def as_constraint(value: Any, name: str) -> Constraint:
     return _FromFunction(value)
 
 
-def as_constraints(value: Any, name: str) -> tuple[Constraint, ...]:
-    """One constraint or several."""
-    items = value if isinstance(value, tuple | list) else [value]
-    return tuple(as_constraint(item, f"an item of {name}") for item in items)
+as_constraints = checks.one_or_several(as_constraint)

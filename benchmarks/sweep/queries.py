@@ -33,9 +33,10 @@ def _row(depth: int) -> Row:
         "flatten": (partial(jx.flatten, spec, params), lambda: ravel_pytree(params)[0]),
         "unflatten": (partial(jx.unflatten, spec, vector), partial(unravel, vector)),
         "init": (partial(jx.init, spec, KEY), partial(twin.init, KEY, x)),
+        "jit init": (partial(jax.jit(jx.init), spec, KEY), partial(jax.jit(twin.init), KEY, x)),
         "update": tuple(partial(jax.jit(tx.update), params, tx.init(params)) for tx in wrapped),
     }
 
 
 def queries() -> None:
-    table("Queries", map(_row, (2, 61)))
+    table("Queries", map(_row, (2, 61)), firsts="layers")

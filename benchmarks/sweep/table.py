@@ -1,6 +1,6 @@
 """Rows of ratios. Each cell is the equivalent's time over ours, for later calls.
 
-At the odd size, the ratio of first calls from empty caches follows in brackets. Columns in lower
+In some rows, the ratio of first calls from empty caches follows in brackets. Columns in lower
 case are JAX and Flax, which set the target, and the others are further libraries.
 """
 
@@ -61,14 +61,15 @@ def _later_ratio(pair: tuple[Call, Call]) -> float:
     return statistics.median(ratios)
 
 
-def table(title: str, rows: Iterable[Row]) -> None:
+def table(title: str, rows: Iterable[Row], firsts: str = "odd") -> None:
+    """First calls are timed for the rows whose names contain `firsts`."""
     print(f"\n{title}: their time over ours, later (first) calls")
     found = collections.defaultdict(list)
     for name, cells in rows:
         shown = []
         for column, pair in cells.items():
             note, is_target = "", column[0].islower()
-            if is_target and "odd" in name:
+            if is_target and firsts in name:
                 found["JAX or Flax, first calls"].append(
                     (first := _first_ratio(pair), name, column)
                 )
@@ -76,7 +77,7 @@ def table(title: str, rows: Iterable[Row]) -> None:
             ratio = _later_ratio(pair)
             found["JAX or Flax" if is_target else column].append((ratio, name, column))
             shown.append(f"{column} {ratio:.2f}{note}")
-        print(f"  {name:<36}" + "".join(f"{cell:<19}" for cell in shown), flush=True)
+        print(f"  {name:<36}" + "".join(f"{cell:<18} " for cell in shown), flush=True)
     for peer, cells in found.items():
         slower = sorted(cell for cell in cells if cell[0] < _LEVEL)
         worst = "".join(f"; {name}, {column} {r:.2f}" for r, name, column in slower[:4])

@@ -37,9 +37,30 @@ def brief(value: object) -> str:
     return shortener.repr(value)
 
 
+def is_concrete(value: object) -> bool:
+    """Whether it is an array whose values can be read."""
+    return isinstance(value, ARRAY_TYPES) and not isinstance(value, Tracer)
+
+
 def optional(check: Check) -> Check:
     """Let `None` through."""
     return lambda value, name: None if value is None else check(value, name)
+
+
+def one_or_several(check: Check) -> Check:
+    """One value or a sequence of them, as a tuple."""
+
+    def check_each(value: Any, name: str) -> tuple[Any, ...]:
+        items = value if isinstance(value, tuple | list) else [value]
+        return tuple(check(item, f"an item of {name}") for item in items)
+
+    return check_each
+
+
+def not_uncalled(value: Any, name: str, base: type) -> None:
+    """Refuse a class where an instance of it belongs."""
+    if isinstance(value, type) and issubclass(value, base):
+        raise TypeError(f"{name} is {value.__name__} itself; call it: {value.__name__}(...)")
 
 
 def integer(value: Any, name: str) -> int:

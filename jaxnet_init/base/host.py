@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.runtime import is_eager
@@ -32,6 +33,11 @@ def on_host(*values: Any) -> bool:
         and jax.sharding.get_abstract_mesh().empty
         and all(value.sharding.num_devices == 1 for value in values if isinstance(value, jax.Array))
     )
+
+
+def numpy_for(*arrays: Any) -> Any:
+    """`jax.numpy` if any of these is JAX's, and else NumPy, which needs no compiling."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def home_of(*values: Any) -> jax.Device | None:

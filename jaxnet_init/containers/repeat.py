@@ -75,9 +75,8 @@ def _scan(
     @jax.jit
     def step(carry: Any, each: Any) -> tuple[Any, dict[str, jax.Array]]:
         (x, changed), ((params, observer), key) = carry, each
-        ctx = Context(
-            node, train, changed.get("new", mask), _observer=observer, _in_loop=True
-        ).with_key(key)
+        ctx = Context(node, train, changed.get("new", mask), _observer=observer, _in_loop=True)
+        ctx = ctx.with_key(key)
         output = ctx.run(node, params, x)
         is_new = changed or ctx.output_mask is not mask
         return (output, {"new": ctx.output_mask} if is_new else {}), ctx.effects.statistics

@@ -21,12 +21,7 @@ _DEFAULT_INITS: dict[str, Initializer] = {
 ROLES = tuple(_DEFAULT_INITS)
 WEIGHT_ROLES = ("weight", "embedding")
 
-
-def as_roles(value: Any, name: str) -> tuple[str, ...]:
-    """One role of trained parameters, or several."""
-    check = checks.one_of([role for role in ROLES if role != "statistic"])
-    roles = value if isinstance(value, tuple | list) else [value]
-    return tuple(check(role, f"an item of {name}") for role in roles)
+as_roles = checks.one_or_several(checks.one_of([role for role in ROLES if role != "statistic"]))
 
 
 class Tie(Value):

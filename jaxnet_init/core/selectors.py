@@ -15,12 +15,9 @@ Choice = TypeVar("Choice")
 
 
 def _one_or_more(check: checks.Check) -> checks.Check:
-    def check_each(value: Any, name: str) -> Any:
-        if isinstance(value, tuple | list):
-            return tuple(check(item, f"an item of {name}") for item in value)
-        return check(value, name)
-
-    return check_each
+    """A single value stays one, so that the selector prints as it was typed."""
+    several = checks.one_or_several(check)
+    return lambda value, name: (several if isinstance(value, tuple | list) else check)(value, name)
 
 
 def _as_layer_class(value: Any, name: str) -> type:
@@ -75,10 +72,7 @@ def as_selector(value: Any, name: str) -> select:
     return select(value) if isinstance(value, str) else value
 
 
-def as_selectors(value: Any, name: str) -> tuple[select, ...]:
-    """One selector or several."""
-    items = value if isinstance(value, tuple | list) else [value]
-    return tuple(as_selector(item, f"an item of {name}") for item in items)
+as_selectors = checks.one_or_several(as_selector)
 
 
 def by_selector(check: checks.Check) -> checks.Check:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxnet_init.base import checks
@@ -36,8 +35,7 @@ class _Writer:
     def write(self, value: Any, path: str) -> Any:
         value = value.function if isinstance(value, HeldFunction) else value
         value = value.path if isinstance(value, HeldPath) else value
-        is_known = isinstance(value, checks.ARRAY_TYPES) and not isinstance(value, jax.core.Tracer)
-        value = value.item() if is_known and not value.ndim else value
+        value = value.item() if checks.is_concrete(value) and not value.ndim else value
         if type(value) is float and not math.isfinite(value):
             return {"type": "float", "value": str(value)}
         if value is None or type(value) in (bool, int, float, str):

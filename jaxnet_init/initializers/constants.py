@@ -3,11 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.host import copy_into
+from jaxnet_init.base.host import copy_into, numpy_for
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.initializers.protocol import Initializer, elementwise
 from jaxnet_init.initializers.target import Target
@@ -60,7 +59,7 @@ class per_gate(Initializer):
                 f"per_gate has {gates} values for {target.blocks} gates in shape {target.shape}; "
                 "pass one for each gate"
             )
-        xp: Any = jnp if any(isinstance(value, jax.Array) for value in self.values) else np
+        xp = numpy_for(*self.values)
         return elementwise(target, None, xp.repeat(xp.array(self.values), width // gates))
 
 

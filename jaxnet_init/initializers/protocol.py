@@ -111,8 +111,7 @@ def as_initializer(value: Any, name: str) -> Initializer:
     """Check an argument that takes an initializer."""
     if isinstance(value, Initializer):
         return value
-    if isinstance(value, type) and issubclass(value, Initializer):
-        raise TypeError(f"{name} is {value.__name__} itself; call it: {value.__name__}()")
+    checks.not_uncalled(value, name, Initializer)
     if callable(value):
         return FromFunction(value)
     repair = "an initializer, such as jx.initializers.he_normal()"

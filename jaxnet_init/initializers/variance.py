@@ -4,11 +4,10 @@ import math
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.initializers.protocol import Initializer, elementwise, is_complex, require_floats
@@ -61,7 +60,7 @@ class _FanScaled(Initializer):
         require_floats(target)
         # JAX rounds the variance before it takes the root, and so must this to give its numbers.
         variance, dtype = self._variance(target), working_dtype(target.dtype)
-        xp: Any = jnp if isinstance(variance, jax.Array) else np
+        xp = numpy_for(variance)
         variance = xp.asarray(variance, dtype)
         match self._settings()[2]:
             case "uniform":

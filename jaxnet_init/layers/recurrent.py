@@ -24,7 +24,9 @@ from jaxnet_init.layers.unroll import Cell, State, unroll
 Act = Callable[[jax.Array], jax.Array]
 
 
-class _Recurrent(Affine):
+class Recurrent(Affine):
+    """What the cells share. Each says how many gates and states it has, and writes `_step`."""
+
     _gates: ClassVar[int]
     _states: ClassVar[int] = 1
 
@@ -59,7 +61,7 @@ class _Recurrent(Affine):
         return affine(x, params["kernel"], params.get("bias")), None
 
 
-class RNN(_Recurrent):
+class RNN(Recurrent):
     """`h = activation(x @ kernel + h @ recurrent_kernel + bias)`.
 
     `recurrent_kernel` defaults to `orthogonal()`. A masked step keeps the state and gives zeros.
@@ -75,7 +77,7 @@ class RNN(_Recurrent):
         return (act(gates),)
 
 
-class LSTM(_Recurrent):
+class LSTM(Recurrent):
     """A long short-term memory, with the leaves of `RNN` and the gates i, f, g, o side by side.
 
     `c = σ(f) c + σ(i) activation(g)`, and `h = σ(o) activation(c)`. Each gate is initialised as a
@@ -111,7 +113,7 @@ class LSTM(_Recurrent):
         return sigmoid(o) * act(cell), cell
 
 
-class GRU(_Recurrent):
+class GRU(Recurrent):
     """A gated recurrent unit in PyTorch's form, with the gates r, z, n side by side.
 
     `n = activation(x Wn + bn + r (h Un + recurrent_bias))`, and `h = (1 - z) n + z h`.
@@ -140,7 +142,7 @@ class GRU(_Recurrent):
 
     @staticmethod
     def _feed(params: Any, x: jax.Array) -> tuple[jax.Array, Any]:
-        inputs, _ = _Recurrent._feed(params, x)
+        inputs, _ = Recurrent._feed(params, x)
         # The input's share of n stays outside the reset gate, and the recurrent bias goes inside.
         gates, aside = jnp.split(inputs, [2 * inputs.shape[-1] // 3], axis=-1)
         inside = add_bias(jnp.zeros_like(aside), params.get("recurrent_bias"))
@@ -149,7 +151,7 @@ class GRU(_Recurrent):
 
 @functools.partial(jax.jit, static_argnames=("kind", "activation"))
 def _run(
-    params: Any, x: jax.Array, mask: masks.Mask, kind: type[_Recurrent], activation: Activate
+    params: Any, x: jax.Array, mask: masks.Mask, kind: type[Recurrent], activation: Activate
 ) -> jax.Array:
     params, x = promoted(params, masks.blank(x, mask))
     step = functools.partial(kind._step, functools.partial(activate, activation))

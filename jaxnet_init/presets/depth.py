@@ -10,7 +10,7 @@ from jaxnet_init.core.outline import Node
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import join
 from jaxnet_init.layers.attention import MultiHeadAttention
-from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
+from jaxnet_init.layers.recurrent import Recurrent
 
 
 class Chain(NamedTuple):
@@ -46,7 +46,7 @@ def chain(node: Node, path: str = "") -> Chain:
         return Chain(1, [path]) if spec.role == "weight" else Chain(0, [])
     if isinstance(spec, MultiHeadAttention):
         return Chain(2, [join(path, "out/kernel")])
-    if isinstance(spec, RNN | LSTM | GRU):
+    if isinstance(spec, Recurrent):
         return Chain(1, [])
     parts = [chain(child, join(path, name)) for name, child in node.children.items()]
     if not (parts := [part for part in parts if part.depth]):

@@ -15,7 +15,7 @@ from jaxnet_init.initializers.target import Target
 from jaxnet_init.layers.activation import PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import Conv, ConvTranspose
-from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
+from jaxnet_init.layers.recurrent import GRU, LSTM, Recurrent
 from jaxnet_init.presets.protocol import Preset
 from jaxnet_init.random.draws import Draw
 
@@ -46,9 +46,9 @@ class torch(Preset):
                 return zeros
             case MultiHeadAttention(), _ if site.name != "out/kernel":
                 return variance_scaling(0.5, "fan_in", "uniform")
-            case RNN() | LSTM() | GRU() as layer, _ if site.name == "bias":
+            case Recurrent() as layer, _ if site.name == "bias":
                 return _TwoBiases(singles=layer.hidden * isinstance(layer, GRU))
-            case RNN() | LSTM() | GRU() | ConvTranspose(), _:
+            case Recurrent() | ConvTranspose(), _:
                 return _BY_FAN_OUT
             case _, "weight" | "bias" if site.param.fans()[0] and not site.param.default_init:
                 return _BY_FAN_IN
@@ -79,7 +79,7 @@ class keras(Preset):
                 return uniform(0.05, minval=-0.05)
             case PReLU(), _:
                 return zeros
-            case RNN() | LSTM() | GRU(), _ if site.name == "recurrent_kernel":
+            case Recurrent(), _ if site.name == "recurrent_kernel":
                 return initializers.orthogonal(column_axis=-1)
             case _, "weight" if not site.param.default_init:
                 return initializers.glorot_uniform(*site.param._axis_order()[1:])

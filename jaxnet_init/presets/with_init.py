@@ -16,8 +16,7 @@ from jaxnet_init.presets.protocol import Preset
 
 
 def _as_choice(value: Any, name: str) -> Any:
-    if isinstance(value, type) and issubclass(value, Preset):
-        raise TypeError(f"{name} is {value.__name__} itself; call it: {value.__name__}(...)")
+    checks.not_uncalled(value, name, Preset)
     return value if isinstance(value, Preset) else as_initializer(value, name)
 
 

@@ -46,9 +46,8 @@ class Metrics:
                     raise ValueError(f"no mean is called {name!r}; {suggest(name, totals)}")
                 value = jnp.asarray(checks.numbers(value, name))
                 weight = value.size if count is None else count
-                totals[checks.text(name, "a name")] = _added(
-                    *totals.get(name, (0, 0)), value, weight
-                )
+                before = totals.get(checks.text(name, "a name"), (0, 0))
+                totals[name] = _added(*before, value, weight)
         return self.tree_unflatten((tuple(totals), self._is_open), list(totals.values()))
 
     def compute(self) -> dict[str, jax.Array]:
@@ -67,9 +66,7 @@ class Metrics:
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
-        if not all(
-            isinstance(a, checks.ARRAY_TYPES) and not isinstance(a, jax.core.Tracer) for a in leaves
-        ):
+        if not all(map(checks.is_concrete, leaves)):
             return f"Metrics({', '.join(map(repr, self._names))})"
         means = self.compute()
         shown = {n: f" {m}" if m.ndim else f" {float(m):.4g}" for n, m in means.items()}

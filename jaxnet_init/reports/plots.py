@@ -20,9 +20,8 @@ def plot_reports(reports: Mapping[str, Any], axes: Any = None) -> Any:
     There is a point for each weight layer. A cross marks the first fault, and a zero or a
     non-finite value leaves a gap. This needs the `plot` extra.
     """
-    if not isinstance(reports, Mapping) or not all(
-        hasattr(r, "findings") for r in reports.values()
-    ):
+    given = reports.values() if isinstance(reports, Mapping) else [None]
+    if not all(hasattr(report, "findings") for report in given):
         raise TypeError(f"reports is {checks.brief(reports)}; pass {{label: jx.diagnose(...)}}")
     from matplotlib import pyplot, ticker
 

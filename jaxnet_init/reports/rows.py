@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxnet_init.core.outline import Outline
-from jaxnet_init.core.param import Param
+from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.paths import join
 from jaxnet_init.layers.activation import Activation
 from jaxnet_init.reports.probes import Log, Place, places
@@ -85,37 +85,44 @@ def rows_of(outline: Outline, log: Log) -> Rows:
     params: dict[ParamRow, int] = {}
     layers = []
     for place, index in _in_turn(ran, ()):
-        node, own = place.node, dict[int, Param]()
-        table = {at: outline.root.table.get(at) for at in (join(node.path, p) for p in node.table)}
-        for path in (path for path in table if path in stacks):
-            for rest in np.ndindex(stacks[path][len(index) :]):
-                own[params.setdefault(ParamRow(path, index + rest), len(params))] = outline.params[
-                    path
-                ]
-        found = [param for param in table.values() if param and param.role != "statistic"]
-        shape = next(iter(log.shapes[node.path]), ())
-        function = node.spec.function if isinstance(node.spec, Activation) else None
-        outside = [r for r in place.repeats if len(r.path) < len(place.branch or "")]
-        row = LayerRow(
-            path=node.path,
-            slice=index,
-            kind=type(node.spec),
-            activation="custom" if callable(function) else function,
-            size=math.prod(shape),
-            batch=shape[0] if len(shape) > 1 else 1,
-            branch=None if place.branch is None else (place.branch, index[: len(outside)]),
-            params=tuple(own),
-            factors=tuple(at for at, p in own.items() if p.role != "bias" and not p.frozen),
-            has_weights=any(param.role in ("weight", "embedding") for param in found),
-            is_trained=any(not param.frozen for param in found),
-        )
-        layers.append(row)
+        paths = [join(place.node.path, inner) for inner in place.node.table]
+        own = {
+            params.setdefault(ParamRow(path, index + rest), len(params)): outline.params[path]
+            for path in paths
+            if path in stacks
+            for rest in np.ndindex(stacks[path][len(index) :])
+        }
+        used = [param for param in map(outline.root.table.get, paths) if param]
+        layers.append(_layer_row(place, index, log, own, used))
     ordered = tuple(dict.fromkeys([*params, *declared]))
     return Rows(
         tuple(layers),
         ordered,
         _positions([(row.path, row.slice) for row in layers], grouped),
         _positions(ordered, declared),
+    )
+
+
+def _layer_row(
+    place: Place, index: Index, log: Log, own: dict[int, Param], used: list[Param]
+) -> LayerRow:
+    """`own` are its parameters by row. `used` also has its statistics and what it borrows."""
+    node = place.node
+    shape = next(iter(log.shapes[node.path]), ())
+    function = node.spec.function if isinstance(node.spec, Activation) else None
+    outside = [repeat for repeat in place.repeats if len(repeat.path) < len(place.branch or "")]
+    return LayerRow(
+        path=node.path,
+        slice=index,
+        kind=type(node.spec),
+        activation="custom" if callable(function) else function,
+        size=math.prod(shape),
+        batch=shape[0] if len(shape) > 1 else 1,
+        branch=None if place.branch is None else (place.branch, index[: len(outside)]),
+        params=tuple(own),
+        factors=tuple(at for at, p in own.items() if p.role != "bias" and not p.frozen),
+        has_weights=any(param.role in WEIGHT_ROLES for param in used),
+        is_trained=any(param.role != "statistic" and not param.frozen for param in used),
     )
 
 

@@ -8,21 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet_init.base.host import on_host as runs_on_host
+from jaxnet_init.base.host import on_host
 from jaxnet_init.base.runtime import vector_jit
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read
-from jaxnet_init.reports import measures, on_host
+from jaxnet_init.reports import in_numpy, measures
 from jaxnet_init.reports.findings import find
 from jaxnet_init.reports.passes import Call, Loss, both_passes, prepare
-from jaxnet_init.reports.probes import (
-    FIELDS,
-    Copy,
-    first_array,
-    fitting,
-    is_real,
-)
+from jaxnet_init.reports.probes import FIELDS, Copy, first_array, fitting, is_real
 from jaxnet_init.reports.report import Report
 from jaxnet_init.reports.rows import Rows, label
 
@@ -159,15 +153,15 @@ def _on_host(call: Call) -> Stats | None:
     signal = first_array(call.x)
     is_plain = survey.log.is_plain and call.mask is None and size <= _MOST_COPIED
     measured = [*jax.tree.leaves(call.params), *[signal] * (signal is not None)]
-    if not (is_plain and runs_on_host(*arrays) and all(map(is_real, measured))):
+    if not (is_plain and on_host(*arrays) and all(map(is_real, measured))):
         return None
     grads, copies, is_single = _copies(call)
     if not is_single:  # the copies of a layer that ran more than once are sums
         return None
     pairs = zip(copies, survey.stacks.values(), strict=True)
-    layers = [on_host.of_outputs(y, grad, len(stack)) for (y, grad), stack in pairs]
-    params = [on_host.of_params(*each) for each in _with_grads(call, grads)]
-    given = None if signal is None else on_host.of_outputs(signal, signal, 0)[0, :-1]
+    layers = [in_numpy.of_outputs(y, grad, len(stack)) for (y, grad), stack in pairs]
+    params = [in_numpy.of_params(*each) for each in _with_grads(call, grads)]
+    given = None if signal is None else in_numpy.of_outputs(signal, signal, 0)[0, :-1]
     return _assembled(np, survey.rows, layers, params, given)
 
 
@@ -189,11 +183,8 @@ def _with_grads(call: Call, grads: Any) -> Iterator[tuple[Any, Any, int]]:
     values, by_path = read(call.params, table, "params"), read(grads, table, "grads")
     for path, param in table.items():
         value, grad = values[path], by_path[path]
-        yield (
-            value,
-            jnp.zeros_like(value) if grad.dtype == jax.dtypes.float0 else grad,
-            param.stacked,
-        )
+        grad = jnp.zeros_like(value) if grad.dtype == jax.dtypes.float0 else grad
+        yield value, grad, param.stacked
 
 
 def _assembled(xp: Any, rows: Rows, layers: list[Any], params: list[Any], given: Any) -> Stats:

@@ -14,10 +14,9 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.host import home_of, host_copy
-from jaxnet_init.base.host import on_host as runs_on_host
+from jaxnet_init.base.host import home_of, host_copy, on_host
 from jaxnet_init.base.runtime import collector_paused, plainly
-from jaxnet_init.tracing import on_host
+from jaxnet_init.tracing import in_numpy
 from jaxnet_init.tracing.graph import Op, Var, Walker, needed, run, sources, trace
 from jaxnet_init.tracing.tiles import Draws
 
@@ -37,7 +36,7 @@ def fast_init(fn: Callable[..., Any], *args: Any) -> Any:
     if not callable(fn):
         raise TypeError(f"fn is {checks.brief(fn)}; pass a function, such as model.init")
     leaves = jax.tree.leaves(args)
-    if not runs_on_host(*leaves):
+    if not on_host(*leaves):
         return jax.jit(fn)(*args)
     with collector_paused():
         traced = trace(fn, *args)
@@ -90,7 +89,7 @@ class _Plan:
         self.ops = needed(ops, self.outputs)
         self.sources = sources(self.ops, self.outputs)
         draws = [op for op in self.ops if op.name == "random_bits"]
-        self.keys = [op.inputs[0] for op in draws if on_host.counts_up(op)]
+        self.keys = [op.inputs[0] for op in draws if in_numpy.counts_up(op)]
         self.is_for_jit = (
             bool(jaxpr.effects) or walker.saw_placement or bool(draws and not self.keys)
         )
@@ -139,14 +138,14 @@ class _Run:
         return [
             jax.device_put(rest[var], self._device, may_alias=False)
             if var in rest
-            else on_host.to_jax(self._own(self._known[var]), var, self._device)
+            else in_numpy.to_jax(self._own(self._known[var]), var, self._device)
             for var in plan.outputs
         ]
 
     def _store(self, values: dict[Var, Any]) -> None:
         for var, value in values.items():
-            if on_host.fits_numpy(var):
-                self._known[var] = on_host.to_numpy(value, var)
+            if in_numpy.fits_numpy(var):
+                self._known[var] = in_numpy.to_numpy(value, var)
             else:
                 self._in_jax[var] = value
 
@@ -158,7 +157,7 @@ class _Run:
             draws, left = Draws(known), []
             for op in ops:
                 is_ready = all(var in known for var in op.inputs)
-                if is_ready and (made := on_host.evaluate(op, [known[var] for var in op.inputs])):
+                if is_ready and (made := in_numpy.evaluate(op, [known[var] for var in op.inputs])):
                     known.update(zip(op.outputs, made, strict=True))
                 elif not draws.take(op):
                     left.append(op)
@@ -174,7 +173,7 @@ class _Run:
         ops = needed(self._plan.ops, outputs, self)
         inputs = [var for var in sources(ops, outputs) if var.constant is None or var.shape]
         args = [
-            on_host.to_jax(self._known[var], var, self._device)
+            in_numpy.to_jax(self._known[var], var, self._device)
             if var in self._known
             else self._in_jax[var]
             for var in inputs

@@ -1,7 +1,7 @@
 """The one walk over a jaxpr. It gives a graph in which only loops and branches nest."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -151,6 +151,14 @@ def trace(function: Callable[..., Any], *args: Any) -> Any:
     """`jax.jit(function).trace`, in which this library uses only ordinary operations."""
     with plainly(True):
         return jax.jit(function).trace(*args)
+
+
+def every_op(graph: Graph) -> Iterator[Op]:
+    """The operations of a graph and of its bodies, in the order in which they start."""
+    for op in graph.ops:
+        yield op
+        for body in op.bodies:
+            yield from every_op(body)
 
 
 def needed(ops: Sequence[Op], outputs: Iterable[Var], known: Container[Var] = ()) -> list[Op]:

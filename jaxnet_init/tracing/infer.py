@@ -10,7 +10,7 @@ import jax
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.values import static
 from jaxnet_init.core.outline import Site
-from jaxnet_init.core.param import Param
+from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.spec import Layer
 from jaxnet_init.core.trees import leaf_paths
 from jaxnet_init.initializers import orthogonal
@@ -125,7 +125,7 @@ def _fields(own: Sequence[Use], role: str, uses: Uses) -> dict[str, Any]:
         fields |= dict(zip(("in_axes", "out_axes", "groups"), axes, strict=True), blocks=blocks)
     if own[0].cell is own[0]:
         fields["default_init"] = orthogonal() if axes else unchanged()
-    elif role not in ("weight", "embedding") and (own[0].cell or layers[0].role != "weight"):
+    elif role not in WEIGHT_ROLES and (own[0].cell or layers[0].role != "weight"):
         fields["default_init"] = unchanged()
     return fields
 
@@ -160,8 +160,7 @@ def _fans(use: Use, uses: Uses) -> tuple[float | None, float | None]:
     outputs /= use.groups * _blocks(uses.by_path[use.path])
     fan_out = float(outputs) * taps / math.prod(params.get("window_strides", ()))
     # The parts of a kernel that is cut along its inputs may be summed, or may be layers apart.
-    is_cut = not view.spans.keys().isdisjoint(leaf_axes(use.inputs))
-    return None if is_cut else fan_in, None if use.is_doubtful else fan_out
+    return None if use.is_cut else fan_in, None if use.is_doubtful else fan_out
 
 
 def _stack_axes(use: Use) -> Shape:

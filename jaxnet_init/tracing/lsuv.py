@@ -17,11 +17,12 @@ from jaxnet_init.base.errors import listing, located
 from jaxnet_init.base.runtime import is_eager, working_dtype
 from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.initialize import init_state
+from jaxnet_init.core.param import WEIGHT_ROLES
 from jaxnet_init.core.spec import Layer, Wrapper
-from jaxnet_init.tracing.graph import Graph, Op, run
+from jaxnet_init.tracing.graph import Graph, Op, every_op, run
 from jaxnet_init.tracing.model import Model, check_function
 from jaxnet_init.tracing.uses import Use, Uses
-from jaxnet_init.tracing.views import WHOLE, Stop, View, every_op, leaf_axes
+from jaxnet_init.tracing.views import WHOLE, View, leaf_axes
 
 
 def lsuv(spec_or_fn: Any, params: Any, *args: Any, **options: Any) -> Any:
@@ -87,7 +88,7 @@ class _Plan:
         kept = {use.path for use in uses if use.view.is_frozen or use.view.is_supplied}
         layers: dict[Op, list[Use]] = collections.defaultdict(list)
         for use in uses:
-            if use.role in ("weight", "embedding") and use.result and use.path not in kept:
+            if use.role in WEIGHT_ROLES and use.result and use.path not in kept:
                 layers[use.op].append(use)
         self.refused = {
             path: "its use is not understood"
@@ -108,12 +109,9 @@ class _Plan:
         self._zeroed = {bias.path for bias in biases} - kept
         for bias in (bias for bias in biases if bias.path in kept):
             use, (_, position, view) = uses.additions[bias.op][0]
-            is_next = view.is_traceable and (view.inside, view.spans) == (
-                use.view.inside,
-                use.view.spans,
-            )
+            is_alike = view.inside == use.view.inside and view.spans == use.view.spans
             is_only_way = not any(end.view.is_traceable for end in use.ends)
-            if is_next and is_only_way and use.op in self._points:
+            if view.is_traceable and is_alike and is_only_way and use.op in self._points:
                 self._points[bias.op] = _Point(self._points.pop(use.op).uses, view, position)
 
     def calibrate(
@@ -181,24 +179,20 @@ def _obstacle(fused: Sequence[Use], uses: Uses) -> str | None:
             return "it is recurrent"
         if any(op.name != "scan" for op in view.inside):
             return "it is used inside a cond or a while loop"
-        if use.shared_over or any(
-            _overlap(a.stop, b.stop) for a, b in itertools.combinations(own, 2)
-        ):
+        if use.shared_over or any(itertools.starmap(_overlap, itertools.combinations(own, 2))):
             return "it is used more than once"
-        is_cut = not view.spans.keys().isdisjoint(leaf_axes(use.inputs))
         is_out_of_order = not view.flipped.isdisjoint({*use.stack_axes, *view.spans})
         stacks = [piece for piece in use.stack if piece.size > 1]
-        is_split = len(set(leaf_axes(stacks)) - set(leaf_axes(use.inputs + use.outputs))) < len(
-            stacks
-        )
-        if not view.is_traceable or is_cut or is_out_of_order or is_split or use.is_doubtful:
+        stack_axes = set(leaf_axes(stacks)) - set(leaf_axes(use.inputs + use.outputs))
+        is_split = len(stack_axes) < len(stacks)
+        if not view.is_traceable or use.is_cut or is_out_of_order or is_split or use.is_doubtful:
             return "its slices cannot be told apart, or its output does not scale with it"
     if sum(math.prod(piece.share for piece in use.view.pieces()) for use in fused) != 1:
         return "it is concatenated with something that is left alone"
     return None
 
 
-def _overlap(first: Stop, second: Stop) -> bool:
+def _overlap(first: Use, second: Use) -> bool:
     a, b = first.view.spans, second.view.spans
     return all(a[axis][0] < b[axis][1] and b[axis][0] < a[axis][1] for axis in a.keys() & b.keys())
 
@@ -219,10 +213,8 @@ def _unit_variance(y: jax.Array, bias: Any, point: _Point) -> tuple[jax.Array, j
     aa, ab, room = mean(a * a), mean(a * b), 1 - mean(b * b)
     factor = (jnp.sqrt(ab * ab + aa * room) - ab) / aa / peak
     is_sound = (aa > np.finfo(aa.dtype).eps ** 1.5) & (room > 0) & jnp.isfinite(factor)
-    total = signal * jnp.where(is_sound, factor, 1) + offset
-    return jnp.where(is_sound, factor, jnp.nan).squeeze(within), total.reshape(y.shape).astype(
-        y.dtype
-    )
+    total = (signal * jnp.where(is_sound, factor, 1) + offset).astype(y.dtype)
+    return jnp.where(is_sound, factor, jnp.nan).squeeze(within), total.reshape(y.shape)
 
 
 def _rescaled(array: jax.Array, use: Use, output: View, factor: jax.Array) -> jax.Array:

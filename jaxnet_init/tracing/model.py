@@ -34,9 +34,8 @@ class Arrays:
     def rebuild(self, arrays: Sequence[Any]) -> Any:
         """The tree with other arrays."""
         new = dict(zip(self.positions, arrays, strict=True))
-        return jax.tree.unflatten(
-            self.structure, [new.get(i, v) for i, v in enumerate(self.leaves)]
-        )
+        leaves = [new.get(position, old) for position, old in enumerate(self.leaves)]
+        return jax.tree.unflatten(self.structure, leaves)
 
 
 def check_function(fn: Any) -> None:
@@ -111,9 +110,8 @@ class Model:
             while True:
                 self._spread(body)
                 fed = zip(op.carries(), body.outputs, strict=False)
-                if not (
-                    risen := {c: self.origin(y) for c, y in fed if self.origin(y) > self.origin(c)}
-                ):
+                risen = {c: self.origin(y) for c, y in fed if self.origin(y) > self.origin(c)}
+                if not risen:
                     break
                 self._origins.update(risen)
         for index, var in enumerate(op.outputs):

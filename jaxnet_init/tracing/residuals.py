@@ -4,10 +4,9 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from jaxnet_init.presets.depth import Branch, Chain
-from jaxnet_init.tracing.graph import Graph, Op, Var, needed
+from jaxnet_init.tracing.graph import Graph, Op, Var, every_op, needed
 from jaxnet_init.tracing.model import Model, Origin
 from jaxnet_init.tracing.uses import Uses
-from jaxnet_init.tracing.views import every_op
 
 
 class Arrangement:

@@ -16,7 +16,7 @@ from jaxnet_init.base.runtime import vector_jit
 from jaxnet_init.random.keys import Keys
 from jaxnet_init.random.rows import ROW, fill_in_tiles, row_counters
 from jaxnet_init.random.threefry import random_bits
-from jaxnet_init.tracing import on_host
+from jaxnet_init.tracing import in_numpy
 from jaxnet_init.tracing.graph import Op, Var, needed
 
 Known = Mapping[Var, np.ndarray]
@@ -86,7 +86,7 @@ class Draws:
 
     def _new_chain(self, op: Op) -> list[Op] | None:
         keys = self._known.get(op.inputs[0])
-        if keys is None or not on_host.counts_up(op):
+        if keys is None or not in_numpy.counts_up(op):
             return None
         return [] if keys.size <= _MOST_TINY_DRAWS or math.prod(op.params["shape"]) >= ROW else None
 
@@ -100,7 +100,7 @@ class Draws:
         def fits(var: Var) -> bool:
             if var not in self._known:
                 return self._chains.get(var) is chain
-            sizes = on_host.compact(self._known[var]).shape[::-1]
+            sizes = in_numpy.compact(self._known[var]).shape[::-1]
             return all(size == 1 for size in sizes[:slice_rank])
 
         is_same_shape = op.outputs[0].shape == bits.outputs[0].shape
@@ -108,7 +108,7 @@ class Draws:
 
     def _per_key(self, var: Var, bits: Op) -> np.ndarray:
         shape = bits.inputs[0].shape + (1,) * len(bits.params["shape"])
-        return np.broadcast_to(on_host.compact(self._known[var]), shape)
+        return np.broadcast_to(in_numpy.compact(self._known[var]), shape)
 
 
 def _fill(device: Any, x64: bool, program: _Program, members: list[Any]) -> None:
@@ -118,7 +118,7 @@ def _fill(device: Any, x64: bool, program: _Program, members: list[Any]) -> None
         fill_in_tiles(
             [array for each in slices for array in each],
             functools.partial(_rows, program),
-            Keys(on_host.words(keys), "threefry2x32"),
+            Keys(in_numpy.words(keys), "threefry2x32"),
             *(column[:, None] for column in columns),
         )
 

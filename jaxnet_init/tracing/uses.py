@@ -23,6 +23,7 @@ from jaxnet_init.tracing.views import (
 
 # A parameter with several uses has the first of their roles, as a tied embedding does.
 _ROLES = ("embedding", "weight", "scale", "bias", "statistic")
+_ADD_NO_VALUES = ("broadcast_in_dim", "convert_element_type")
 _KEEP_THE_STATE = ("convert_element_type", "mul", "reshape", "select_n", "squeeze", "transpose")
 
 
@@ -72,6 +73,11 @@ class Use:
         is_indexed = None in stepping and not self.view.is_traceable
         loops = [op for op in self.view.inside if op.name != "cond" and op not in stepping]
         return [] if is_indexed else loops
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it takes only some of the kernel's inputs."""
+        return not self.view.spans.keys().isdisjoint(leaf_axes(self.inputs))
 
     @property
     def spans(self) -> set[Span]:
@@ -297,10 +303,7 @@ def _as_output(stop: Stop) -> View:
 
 def _distinct(var: Var) -> int:
     """At most how many different values an array has."""
-    while var.source is not None and var.source.name in (
-        "broadcast_in_dim",
-        "convert_element_type",
-    ):
+    while var.source is not None and var.source.name in _ADD_NO_VALUES:
         var = var.source.inputs[0]
     return math.prod(var.shape)
 

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
 from jaxnet_init.initializers.given import SUPPLIED
-from jaxnet_init.tracing.graph import Graph, Op, Var, needed
+from jaxnet_init.tracing.graph import Graph, Op, Var, every_op, needed
 
 
 class Piece(NamedTuple):
@@ -146,14 +146,6 @@ class Follower:
                 if moved is None:
                     yield stop
                 pending.extend(moved or ())
-
-
-def every_op(graph: Graph) -> Iterator[Op]:
-    """The operations of a graph and of its bodies, in the order in which they start."""
-    for op in graph.ops:
-        yield op
-        for body in op.bodies:
-            yield from every_op(body)
 
 
 def _live(graph: Graph) -> Iterator[Op]:

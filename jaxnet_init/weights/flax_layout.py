@@ -4,17 +4,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from jaxnet_init.base.host import numpy_for
 from jaxnet_init.core.outline import Site
-from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
+from jaxnet_init.layers.recurrent import GRU, LSTM, Recurrent
 from jaxnet_init.weights.names import Prefixes, dotted
-from jaxnet_init.weights.recipe import Recipe, numpy_for, side_by_side
+from jaxnet_init.weights.recipe import Recipe, side_by_side
 
 
 def flax_recipes(site: Site, names: Prefixes) -> Iterator[Recipe]:
     """The ways in which Linen's variables or NNX's state may hold one slice of this parameter."""
     leaf = site.path.rpartition("/")[2]
     recipes = [Recipe({names.own or dotted(names.part, leaf): site.param.slice_shape})]
-    if isinstance(site.layer, RNN | LSTM | GRU) and names.own is None:
+    if isinstance(site.layer, Recurrent) and names.own is None:
         prefix = names.layer
         if names.direction:
             prefix = re.sub(rf"\b{names.direction}$", r"\g<0>_rnn", prefix)
@@ -30,7 +31,7 @@ def _under(prefix: str, recipe: Recipe) -> Recipe:
     return recipe._replace(needs={dotted(prefix, k): shape for k, shape in recipe.needs.items()})
 
 
-def _cells(layer: RNN | LSTM | GRU, site: Site, leaf: str) -> Iterator[Recipe]:
+def _cells(layer: Recurrent, site: Site, leaf: str) -> Iterator[Recipe]:
     """A dense layer for each gate, or as in NNX one for all."""
     shape, is_lstm = site.param.slice_shape, isinstance(layer, LSTM)
     if leaf == "recurrent_bias":

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxnet_init.base.checks import is_concrete
 from jaxnet_init.base.values import HeldPath
 from jaxnet_init.core import ties
 from jaxnet_init.core.outline import Node, Site, walk
@@ -92,8 +92,7 @@ class Loader:
 
         for twin in copies[1:]:
             for (_, a), (_, b) in zip(oriented(*copies[0]), oriented(*twin), strict=True):
-                is_known = not any(isinstance(array, jax.core.Tracer) for array in (a, b))
-                if is_known and not np.array_equal(a, b):
+                if is_concrete(a) and is_concrete(b) and not np.array_equal(a, b):
                     raise ValueError(
                         f"the source has other values for {twin[0].path}, which is tied to it; "
                         "take jx.Tied out of the spec"

@@ -11,10 +11,10 @@ from jaxnet_init.layers.dense import Dense
 from jaxnet_init.layers.embedding import Embedding
 from jaxnet_init.layers.normalization import GroupNorm, LayerNorm, RMSNorm
 from jaxnet_init.layers.pooling import AvgPool, Flatten, GlobalAvgPool, MaxPool
-from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
+from jaxnet_init.layers.recurrent import Recurrent
 
 _CHANNELS_FIRST = (Conv, ConvTranspose, MaxPool, AvgPool)
-_FEATURES_LAST = (Dense, Embedding, MultiHeadAttention, RNN, LSTM, GRU)
+_FEATURES_LAST = (Dense, Embedding, MultiHeadAttention, Recurrent)
 
 # A leaf that shows the source's layer to be another, and what that one is.
 FOREIGN_LEAVES: dict[type, tuple[str, str]] = {

@@ -3,10 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
+from jaxnet_init.base.host import numpy_for
 from jaxnet_init.initializers.target import Shape
 
 
@@ -15,11 +12,6 @@ class Recipe(NamedTuple):
 
     needs: dict[str, Shape]
     convert: Callable[..., Any] = lambda array: array
-
-
-def numpy_for(*arrays: Any) -> Any:
-    """NumPy for NumPy's arrays, which it converts without compiling, and JAX for JAX's."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def side_by_side(*arrays: Any) -> Any:

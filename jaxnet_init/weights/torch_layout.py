@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.core.outline import Site
 from jaxnet_init.initializers.target import Shape
 from jaxnet_init.layers.activation import PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import ConvTranspose
-from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
+from jaxnet_init.layers.recurrent import GRU, Recurrent
 from jaxnet_init.weights.names import Prefixes, dotted
-from jaxnet_init.weights.recipe import Recipe, numpy_for, side_by_side
+from jaxnet_init.weights.recipe import Recipe, side_by_side
 
 LEAVES = {
     "kernel": "weight",
@@ -30,7 +31,7 @@ def torch_recipes(site: Site, names: Prefixes) -> Iterator[Recipe]:
     shape, leaf = site.param.slice_shape, site.path.rpartition("/")[2]
     name = names.own or dotted(names.part, LEAVES.get(leaf, leaf))
     match site.layer:
-        case RNN() | LSTM() | GRU() as layer if names.own is None:
+        case Recurrent() as layer if names.own is None:
             yield from _recurrent(layer, leaf, shape, names)
         case MultiHeadAttention() as layer:
             if names.own is None:
@@ -105,9 +106,7 @@ def _transposed_convolution(layer: ConvTranspose, name: str) -> Recipe:
     return Recipe({name: (layer.in_features, outputs, *window)}, convert)
 
 
-def _recurrent(
-    layer: RNN | LSTM | GRU, leaf: str, shape: Shape, names: Prefixes
-) -> Iterator[Recipe]:
+def _recurrent(layer: Recurrent, leaf: str, shape: Shape, names: Prefixes) -> Iterator[Recipe]:
     hidden, is_gru = layer.hidden, isinstance(layer, GRU)
 
     def summed(ih: Any, hh: Any) -> Any:

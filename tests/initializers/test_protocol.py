@@ -52,7 +52,7 @@ def test_a_subclass_sees_true_fans_and_one_slice(key):
 @pytest.mark.parametrize(
     ("init", "error", "message"),
     [
-        (jx.initializers.he_normal, TypeError, r"kernel_init is he_normal itself.*he_normal\(\)"),
+        (jx.initializers.he_normal, TypeError, r"kernel_init is he_normal itself.*he_normal\("),
         (jax.nn.initializers.he_normal, TypeError, "^kernel: he_normal returned .*call it"),
         (np.ones((2, 3)), TypeError, r"float64\[2, 3\]; pass .*supplied\(array\)"),
         ("he", TypeError, "kernel_init is 'he'"),
