@@ -1,17 +1,17 @@
 """Immutable pytrees that compare, hash, pickle and print by value."""
 
 import dataclasses
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import numpy as np
 
 from jaxnet_init.base.checks import ARRAY_TYPES, Check, brief
-from jaxnet_init.base.errors import located
+from jaxnet_init.base.errors import located, suggest
 
 _LINE_WIDTH = 100
 
@@ -54,11 +54,13 @@ class Value:
         # A subclass with no new fields keeps its parent's constructor, which may be variadic.
         has_new_fields = bool(inspect.get_annotations(cls)) or len(cls.__bases__) > 1
         dataclasses.dataclass(cls, init=has_new_fields, frozen=True, eq=False, repr=False)
+        if has_new_fields:
+            cls.__init__ = _explaining(cls.__init__)  # type: ignore[method-assign]
         cls._fields = tuple(sorted(dataclasses.fields(cls), key=lambda f: bool(f.kw_only)))
         cls._leaf_names = tuple(f.name for f in cls._fields if "leaf" in f.metadata)
         cls._static_names = tuple(f.name for f in cls._fields if "leaf" not in f.metadata)
         jax.tree_util.register_pytree_with_keys(
-            cls, _flatten_with_keys, partial(_unflatten, cls), _flatten
+            cls, _flatten_with_keys, functools.partial(_unflatten, cls), _flatten
         )
 
     def __post_init__(self) -> None:
@@ -144,6 +146,31 @@ def show(value: Any) -> str:
     if isinstance(value, np.dtype):
         return repr(value.name)
     return getattr(value, "__name__", None) or repr(value)
+
+
+def _explaining(construct: Callable[..., None]) -> Callable[..., None]:
+    """Python's own error for a wrong argument would name a base class, and no repair."""
+
+    @functools.wraps(construct)
+    def init(self: Value, *args: Any, **kwargs: Any) -> None:
+        try:
+            construct(self, *args, **kwargs)
+        except TypeError:
+            _check_arguments(type(self), construct, args, kwargs)
+            raise
+
+    return init
+
+
+def _check_arguments(kind: type, construct: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    signature = inspect.signature(construct)
+    try:
+        signature.bind(None, *args, **kwargs)
+    except TypeError as error:
+        names = list(signature.parameters)[1:]
+        unknown = [name for name in kwargs if name not in names]
+        repair = suggest(unknown[0], names) if unknown else f"it takes {', '.join(names)}"
+        raise TypeError(f"{kind.__name__}: {error}; {repair}") from None
 
 
 def _normalised(value: Any, field: dataclasses.Field[Any]) -> Any:

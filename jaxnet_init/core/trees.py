@@ -97,7 +97,7 @@ def _inside_box(box: Any) -> list[tuple[Any, ...]]:
 
 def _leaves(tree: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, jax.Array) or not is_collection(tree):
-        yield path, tree
+        yield path, jax.tree.leaves(tree)[0] if is_box(tree) else tree
         return
     check_nesting(depth)
     for name, item in items_of(tree).items():

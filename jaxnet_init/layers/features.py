@@ -13,10 +13,10 @@ def with_width(x: Any, width: int, name: str) -> jax.Array:
     """`x` as an array, if its last axis is as long as the field called `name` says."""
     x = checks.as_array(x)
     if x.shape[-1:] != (width,):
-        raise ValueError(
-            f"the input has shape {x.shape}, but {name} is {width}; "
-            f"make {name} and the input's last axis equal"
-        )
+        repair = f"make {name} and the input's last axis equal"
+        if x.ndim > 2 and x.shape[1] == width:
+            repair += ", or move the channels last with jnp.moveaxis(x, 1, -1)"
+        raise ValueError(f"the input has shape {x.shape}, but {name} is {width}; {repair}")
     return x
 
 

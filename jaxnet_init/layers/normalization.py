@@ -21,7 +21,9 @@ from jaxnet_init.initializers.protocol import as_initializer
 from jaxnet_init.layers.features import per_feature, with_width
 
 
-class _Scaled(Layer):
+class Norm(Layer):
+    """What the norms share."""
+
     features: int = static(check=checks.size)
     epsilon: Scalar = leaf(default=1e-6, check=checks.non_negative, kw_only=True)
     use_scale: bool = static(default=True, check=checks.flag, kw_only=True)
@@ -37,7 +39,7 @@ class _Scaled(Layer):
         return with_width(checks.floats(x, "the input"), self.features, "features")
 
 
-class _Shifted(_Scaled):
+class _Shifted(Norm):
     use_bias: bool = static(default=True, check=checks.flag, kw_only=True)
     bias_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
 
@@ -60,7 +62,7 @@ class LayerNorm(_Shifted):
         return _layer_norm(params, self._input(x), self.epsilon)
 
 
-class RMSNorm(_Scaled):
+class RMSNorm(Norm):
     """Divide the last axis by its root mean square, times `scale` (Zhang and Sennrich, 2019)."""
 
     def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:

@@ -48,6 +48,7 @@ class _Search:
 
     def __init__(self, rows: Rows, layers: Columns, params: Columns, x: Any) -> None:
         self.rows, self.params = rows.layers, params
+        self.say = remedies.FOR_SPECS if rows.is_spec else remedies.FOR_FUNCTIONS
         given = x or {"mean": 0, "std": 1, "mean_abs": 1, "batch_std": 1, "zero_units": 0}
         column = {k: np.append(layers[k], v).astype(float) for k, v in given.items()}
         self.rms = np.hypot(column["mean"], column["std"])
@@ -102,7 +103,7 @@ class _Search:
         elif self.rms[i - 1] > LARGEST:
             remedy = "That follows from the growth before it; mend that first."
         else:
-            remedy = remedies.for_non_finite(self.rows[i])
+            remedy = self.say.hedged(remedies.for_non_finite(self.rows[i]))
         return self._finding("non_finite", i, f"has NaN or infinite outputs. {remedy}")
 
     def backward(self) -> Iterator[Finding]:
@@ -117,7 +118,7 @@ class _Search:
         for i in range(last, trained[0] - 1, -1):
             upstream = self.grad[i - 1] if i > trained[0] else 0
             if not np.isfinite([upstream, *grads[list(self.rows[i].params)]]).all():
-                remedy = remedies.for_non_finite(self.rows[i])
+                remedy = self.say.hedged(remedies.for_non_finite(self.rows[i]))
                 yield self._finding("non_finite", i, f"passes back NaN or infinity. {remedy}")
         branches = collections.defaultdict(list)
         for i, row in enumerate(self.rows):
@@ -159,7 +160,7 @@ class _Search:
         # A row holds the gradient of its output, which the row after it passed back.
         shown, culprit = way[-1] + is_backward, way[worst] + is_backward
         if rises[worst] < max(levels[-1] / 2, 1.5 * rises[second]):
-            remedy = remedies.for_network(self.rows, way[-1], kind, is_backward)
+            remedy = remedies.for_network(self.rows, way[-1], kind, is_backward, self.say)
             return self._finding(kind, shown, f"{said}, after a drift over layers. {remedy}")
         if culprit < 0:
             said = f"{said}, from an input of size {self.rms[-1]:.2g}. {remedies.for_input()}"
@@ -174,7 +175,8 @@ class _Search:
             i = max((j for j in range(i) if self.rows[j].params), default=-1)
         if i < 0:
             return remedies.for_input()
-        return remedies.for_layer(self.rows[i], can_rescale=bool(self.variation[i] > 0))
+        lsuv = self.say.lsuv if self.variation[i] > 0 else None
+        return self.say.hedged(remedies.for_layer(self.rows[i], lsuv))
 
     def _finding(self, kind: str, i: int, said: str) -> Finding:
         row = self.rows[i]

@@ -52,17 +52,21 @@ class Call(NamedTuple):
     survey: Survey
 
 
+def check_batch_and_loss(x: Any, loss: Any) -> None:
+    checks.not_empty(x)
+    if not (loss is None or callable(loss)):
+        raise TypeError(f"loss is {checks.brief(loss)}; pass a function of the output")
+
+
 def prepare(
     spec: Spec, params: Any, x: Any, state: Any, key: Any, train: bool, mask: Any, loss: Any
 ) -> Call:
     """Check the arguments, and trace the forward pass and the loss."""
     with located("diagnose"):
         spec, train = as_module(spec, "spec"), checks.flag(train, "train")
-        checks.not_empty(x)
+        check_batch_and_loss(x, loss)
         key = None if key is None else as_key(key)
         mask = None if mask is None else masks.as_mask(mask, x)
-        if not (loss is None or callable(loss)):
-            raise TypeError(f"loss is {checks.brief(loss)}; pass a function of the output")
     given = spec, params, x, state, key, mask
     output, survey = _surveyed.eval_shape(*given, train)
     return Call(*given, None if loss is None else losses.traced(loss, output), survey)
@@ -93,14 +97,15 @@ def both_passes(call: Call, probes: dict[str, Any]) -> tuple[Any, Any, Any, dict
 
     output, pull_back, statistics = jax.vjp(run, call.params, probes, has_aux=True)
     if call.loss is None:
-        value, cotangent = None, jax.tree.map(_random_like, output)
+        value, cotangent = None, jax.tree.map(random_like, output)
     else:
         value, cotangent = jax.value_and_grad(call.loss, allow_int=True)(output)
     grads, probes = pull_back(cotangent)
     return value, grads, outline.nest(statistics), probes
 
 
-def _random_like(y: jax.Array) -> Any:
+def random_like(y: jax.Array) -> Any:
+    """What is pulled back when there is no loss."""
     if first_array(y) is None:
         return np.zeros(y.shape, jax.dtypes.float0)
     return jnp.zeros_like(y) + normal(1.0)(jax.random.key(0), y.shape, y.dtype)

@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxnet_init.core.outline import Outline
+from jaxnet_init.core.outline import Outline, Table
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.paths import join
 from jaxnet_init.layers.activation import Activation
@@ -21,6 +21,26 @@ Index = tuple[int, ...]
 def label(path: str, index: Sequence[int], fallback: str = "") -> str:
     """A row's name: its path, and its place in any stacks."""
     return (path or fallback) + (str(list(index)) if index else "")
+
+
+class Spot(NamedTuple):
+    """A layer, before the repeats around it are unrolled.
+
+    Attributes:
+        shape: that of its output, with the batch first.
+        paths: those of its parameters.
+        stack: the length of each of `repeats`.
+        branch: the branch that it lies in and the count of repeats outside that, or None.
+    """
+
+    path: str
+    kind: type
+    activation: str | None
+    shape: tuple[int, ...]
+    paths: tuple[str, ...]
+    repeats: tuple[object, ...]
+    stack: Index
+    branch: tuple[str, int] | None
 
 
 class LayerRow(NamedTuple):
@@ -70,55 +90,66 @@ class Rows:
     params: tuple[ParamRow, ...]
     layer_order: tuple[int, ...]
     param_order: tuple[int, ...]
+    is_spec: bool
 
     def __hash__(self) -> int:
         return hash((self.layers[:1], len(self.layers)))
 
 
 def rows_of(outline: Outline, log: Log) -> Rows:
-    """Lay out the layers that a traced call ran, and all the parameters."""
+    """Lay out the layers that a traced call of a spec ran, and all the parameters."""
     by_path = {place.node.path: place for place in places(outline.root)}
-    ran = [by_path[path] for path in log.shapes]
-    stacks = {path: p.shape[: p.stacked] for path, p in outline.params.items()}
-    declared = [ParamRow(path, i) for path, stack in stacks.items() for i in np.ndindex(stack)]
-    grouped = [(place.node.path, index) for place in ran for index in np.ndindex(place.stack)]
-    params: dict[ParamRow, int] = {}
-    layers = []
-    for place, index in _in_turn(ran, ()):
-        paths = [join(place.node.path, inner) for inner in place.node.table]
-        own = {
-            params.setdefault(ParamRow(path, index + rest), len(params)): outline.params[path]
-            for path in paths
-            if path in stacks
-            for rest in np.ndindex(stacks[path][len(index) :])
-        }
-        used = [param for param in map(outline.root.table.get, paths) if param]
-        layers.append(_layer_row(place, index, log, own, used))
-    ordered = tuple(dict.fromkeys([*params, *declared]))
-    return Rows(
-        tuple(layers),
-        ordered,
-        _positions([(row.path, row.slice) for row in layers], grouped),
-        _positions(ordered, declared),
+    spots = [_spot(by_path[path], shapes) for path, shapes in log.shapes.items()]
+    return lay_out(spots, outline.params, outline.root.table, is_spec=True)
+
+
+def _spot(place: Place, shapes: list[tuple[int, ...]]) -> Spot:
+    node = place.node
+    function = node.spec.function if isinstance(node.spec, Activation) else None
+    outside = sum(len(repeat.path) < len(place.branch or "") for repeat in place.repeats)
+    return Spot(
+        path=node.path,
+        kind=type(node.spec),
+        activation="custom" if callable(function) else function,
+        shape=next(iter(shapes), ()),
+        paths=tuple(join(node.path, inner) for inner in node.table),
+        repeats=place.repeats,
+        stack=place.stack,
+        branch=None if place.branch is None else (place.branch, outside),
     )
 
 
-def _layer_row(
-    place: Place, index: Index, log: Log, own: dict[int, Param], used: list[Param]
-) -> LayerRow:
-    """`own` are its parameters by row. `used` also has its statistics and what it borrows."""
-    node = place.node
-    shape = next(iter(log.shapes[node.path]), ())
-    function = node.spec.function if isinstance(node.spec, Activation) else None
-    outside = [repeat for repeat in place.repeats if len(repeat.path) < len(place.branch or "")]
+def lay_out(spots: Sequence[Spot], params: Table, known: Table, *, is_spec: bool) -> Rows:
+    """Unroll layers and parameters into slices. `known` also has statistics and tied Params."""
+    stacks = {path: p.shape[: p.stacked] for path, p in params.items()}
+    declared = [ParamRow(path, i) for path, stack in stacks.items() for i in np.ndindex(stack)]
+    grouped = [(number, i) for number, spot in enumerate(spots) for i in np.ndindex(spot.stack)]
+    in_turn = list(_in_turn(list(enumerate(spots)), ()))
+    met: dict[ParamRow, int] = {}
+    layers = []
+    for number, index in in_turn:
+        spot = spots[number]
+        own = {
+            met.setdefault(ParamRow(path, (index + rest)[: len(stack)]), len(met)): params[path]
+            for path in spot.paths
+            if (stack := stacks.get(path)) is not None
+            for rest in np.ndindex(stack[len(index) :])
+        }
+        layers.append(_layer_row(spot, index, own, [known[p] for p in spot.paths if p in known]))
+    ordered = tuple(dict.fromkeys([*met, *declared]))
+    orders = _positions(in_turn, grouped), _positions(ordered, declared)
+    return Rows(tuple(layers), ordered, *orders, is_spec)
+
+
+def _layer_row(spot: Spot, index: Index, own: dict[int, Param], used: list[Param]) -> LayerRow:
     return LayerRow(
-        path=node.path,
+        path=spot.path,
         slice=index,
-        kind=type(node.spec),
-        activation="custom" if callable(function) else function,
-        size=math.prod(shape),
-        batch=shape[0] if len(shape) > 1 else 1,
-        branch=None if place.branch is None else (place.branch, index[: len(outside)]),
+        kind=spot.kind,
+        activation=spot.activation,
+        size=math.prod(spot.shape),
+        batch=spot.shape[0] if len(spot.shape) > 1 else 1,
+        branch=spot.branch and (spot.branch[0], index[: spot.branch[1]]),
         params=tuple(own),
         factors=tuple(at for at, p in own.items() if p.role != "bias" and not p.frozen),
         has_weights=any(param.role in WEIGHT_ROLES for param in used),
@@ -126,22 +157,22 @@ def _layer_row(
     )
 
 
-def _in_turn(ran: Sequence[Place], index: Index) -> Iterator[tuple[Place, Index]]:
+def _in_turn(numbered: Sequence[tuple[int, Spot]], index: Index) -> Iterator[tuple[int, Index]]:
     """Unroll the repeats: all the layers of one slice come before the next slice."""
     depth = len(index)
 
-    def repeat(place: Place) -> int | None:
-        return id(place.repeats[depth]) if len(place.repeats) > depth else None
+    def repeat(item: tuple[int, Spot]) -> int | None:
+        return id(item[1].repeats[depth]) if len(item[1].repeats) > depth else None
 
-    for key, group in itertools.groupby(ran, repeat):
+    for key, group in itertools.groupby(numbered, repeat):
         members = list(group)
         if key is None:
-            yield from ((place, index) for place in members)
+            yield from ((number, index) for number, _ in members)
         else:
-            for step in range(members[0].stack[depth]):
+            for step in range(members[0][1].stack[depth]):
                 yield from _in_turn(members, (*index, step))
 
 
-def _positions(wanted: Sequence[tuple[str, Index]], given: Sequence[tuple[str, Index]]) -> Index:
+def _positions(wanted: Sequence[Hashable], given: Sequence[Hashable]) -> Index:
     position = {row: number for number, row in enumerate(given)}
     return tuple(position[row] for row in wanted)

@@ -8,15 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet_init.base.errors import located
 from jaxnet_init.base.host import on_host
 from jaxnet_init.base.runtime import vector_jit
 from jaxnet_init.core.outline import Outline
-from jaxnet_init.core.spec import Spec
+from jaxnet_init.core.spec import Layer, Spec, Wrapper
 from jaxnet_init.core.trees import read
-from jaxnet_init.reports import in_numpy, measures
+from jaxnet_init.reports import any_model, in_numpy, measures
 from jaxnet_init.reports.findings import find
-from jaxnet_init.reports.passes import Call, Loss, both_passes, prepare
-from jaxnet_init.reports.probes import FIELDS, Copy, first_array, fitting, is_real
+from jaxnet_init.reports.passes import Call, Loss, both_passes, check_batch_and_loss, prepare
+from jaxnet_init.reports.probes import (
+    FIELDS,
+    Copy,
+    first_array,
+    fitting,
+    is_real,
+)
 from jaxnet_init.reports.report import Report
 from jaxnet_init.reports.rows import Rows, label
 
@@ -82,7 +89,8 @@ def diagnose(
     """Run one forward and one backward pass, and report each layer's signal, gradient and faults.
 
     Args:
-        spec, params, x, state, key, train, mask: as for `apply_with_state`. Use a real batch.
+        spec: a spec, or any `fn(params, x)`, whose layers are then found as by `infer`.
+        params, x, state, key, train, mask: as for `apply_with_state`. Use a real batch.
         loss: from the output to a scalar. Without one, a fixed standard normal is pulled back.
 
     >>> net = jx.Sequential(jx.Dense(8, 8, kernel_init=jx.initializers.normal(1e4)), jx.Dense(8, 2))
@@ -91,9 +99,22 @@ def diagnose(
     >>> finding.kind, finding.path
     ('exploding', 'dense_0')
     """
-    call = prepare(spec, params, x, state, key, train, mask, loss)
     with jax.transfer_guard("allow"):  # for the spec's scalars, and the numbers to be read
+        if callable(spec) and not isinstance(spec, Layer | Wrapper | type):
+            return _of_function(spec, params, x, loss, state, key, train or None, mask).report()
+        call = prepare(spec, params, x, state, key, train, mask, loss)
         return (_on_host(call) or _in_program(call, False).stats).report()
+
+
+def _of_function(fn: Any, params: Any, x: Any, loss: Loss | None, *for_specs: Any) -> Stats:
+    with located("diagnose"):
+        if any(option is not None for option in for_specs):
+            raise TypeError(
+                "state, key, train and mask are for a spec; set them inside the function"
+            )
+        check_batch_and_loss(x, loss)
+        rows, *tables = any_model.measure(fn, params, x, loss)
+    return _assembled(np, rows, *jax.device_get((*tables, _of_input(x, None))))
 
 
 def layer_stats(
@@ -134,16 +155,19 @@ def grad_with_stats(
 
 @vector_jit("has_grads")
 def _in_program(call: Call, has_grads: bool) -> Step:
-    survey, width = call.survey, len(FIELDS) + 1
-    probes = {path: jnp.zeros((*stack, width), float) for path, stack in survey.stacks.items()}
+    stacks, width = call.survey.stacks, len(FIELDS) + 1
+    probes = {path: jnp.zeros((*stack, width), float) for path, stack in stacks.items()}
     value, grads, state, probes = both_passes(call, probes)
-    seen = (probes[path].reshape(-1, width) for path in survey.stacks)
+    seen = (probes[path].reshape(-1, width) for path in stacks)
     layers = [table[:, :-1] / jnp.maximum(table[:, -1:], 1) for table in seen]
     params = [measures.of_slices(*each) for each in _with_grads(call, grads)]
-    signal = first_array(call.x)
-    given = None if signal is None else measures.of_output(signal, fitting(call.mask, signal))
-    stats = _assembled(jnp, survey.rows, layers, params, given)
+    stats = _assembled(jnp, call.survey.rows, layers, params, _of_input(call.x, call.mask))
     return Step(value, grads, state, stats) if has_grads else Step(None, None, None, stats)
+
+
+def _of_input(x: Any, mask: Any) -> jax.Array | None:
+    signal = first_array(x)
+    return None if signal is None else measures.of_output(signal, fitting(mask, signal))
 
 
 def _on_host(call: Call) -> Stats | None:

@@ -118,7 +118,7 @@ class Walker:
         for eqn in jaxpr.eqns:
             name, args = eqn.primitive.name, read(eqn.invars)
             self.saw_placement |= _places(eqn)
-            if name in _CALLS:
+            if name in _CALLS and not self.keeps(eqn):
                 (called,) = (eqn.params[key] for key in _CALLED if key in eqn.params)
                 results = self.inline(called, args, ops, (*calls, eqn))
             else:
@@ -130,6 +130,10 @@ class Walker:
                 results = self.emit(op, ops)
             known.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars)
+
+    def keeps(self, eqn: JaxprEqn) -> bool:
+        """Whether a call stays one operation."""
+        return False
 
     def emit(self, op: Op, ops: list[Op]) -> list[Var]:
         """Append one operation, and return what stands for its outputs."""
@@ -192,3 +196,18 @@ def run(
     for op in ops:
         values.update(zip(op.outputs, bind(op, *read(op.inputs)), strict=True))
     return read(outputs)
+
+
+def run_scan(
+    op: Op, args: Sequence[Any], step: Callable[..., Any], more: Any = None
+) -> tuple[list[Any], Any]:
+    """Run a scan with another body: `step(inputs, a slice of more) -> (outputs, more to stack)`."""
+    consts, carries = op.scan_layout()
+
+    def body(carry: list[Any], each: Any) -> Any:
+        outputs, extra = step([*args[:consts], *carry, *each[0]], each[1])
+        return outputs[:carries], (outputs[carries:], extra)
+
+    first, xs = list(args[consts : consts + carries]), (args[consts + carries :], more)
+    carry, (ys, extra) = jax.lax.scan(body, first, xs, op.params["length"], op.params["reverse"])
+    return [*carry, *ys], extra

@@ -92,7 +92,7 @@ def sites(model: Model, uses: Uses, params: Any) -> list[Site]:
             aval.shape, init, role=role, dtype=aval.dtype, **_fields(own, role, uses)
         )
         name = "recurrent_kernel" if any(use.cell is use for use in own) else ""
-        layer = _layer(own[0].layer or own[0], uses) if own else None
+        layer = layer_like(own[0].layer or own[0], uses) if own else None
         found.append(Site(path, param, layer, name))
     return found
 
@@ -180,7 +180,8 @@ def _axes(use: Use, stack: Shape) -> tuple[Shape, Shape, int] | None:
     return inputs, outputs, use.groups
 
 
-def _layer(use: Use, uses: Uses) -> Layer | None:
+def layer_like(use: Use, uses: Uses) -> Layer | None:
+    """The built-in layer that uses a parameter in this way."""
     if use.role == "embedding":
         kind = Embedding if use.result else PositionEmbedding
         return kind(size_of(use.inputs), size_of(use.outputs))

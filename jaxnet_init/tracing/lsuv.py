@@ -19,7 +19,7 @@ from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.initialize import init_state
 from jaxnet_init.core.param import WEIGHT_ROLES
 from jaxnet_init.core.spec import Layer, Wrapper
-from jaxnet_init.tracing.graph import Graph, Op, every_op, run
+from jaxnet_init.tracing.graph import Graph, Op, every_op, run, run_scan
 from jaxnet_init.tracing.model import Model, check_function
 from jaxnet_init.tracing.uses import Use, Uses
 from jaxnet_init.tracing.views import WHOLE, View, leaf_axes
@@ -141,7 +141,7 @@ class _Plan:
 
         def bind(op: Op, *args: Any) -> list[Any]:
             if op.bodies and self._in(op.bodies[0]):
-                outputs, inner = self._scan(op, args)
+                outputs, inner = run_scan(op, args, lambda given, _: self._run(op.bodies[0], given))
                 factors.extend(inner)
                 return outputs
             if (point := self._points.get(op)) is None:
@@ -156,19 +156,6 @@ class _Plan:
 
         values = dict(zip(graph.inputs, inputs, strict=True))
         return run(graph.ops, values, graph.outputs, bind), factors
-
-    def _scan(self, op: Op, args: Sequence[Any]) -> tuple[list[Any], list[jax.Array]]:
-        consts, carries = op.scan_layout()
-
-        def step(carry: list[Any], each: Sequence[Any]) -> Any:
-            outputs, factors = self._run(op.bodies[0], [*args[:consts], *carry, *each])
-            return outputs[:carries], (outputs[carries:], factors)
-
-        first, xs = list(args[consts : consts + carries]), args[consts + carries :]
-        carry, (ys, factors) = jax.lax.scan(
-            step, first, xs, op.params["length"], op.params["reverse"]
-        )
-        return [*carry, *ys], factors
 
 
 def _obstacle(fused: Sequence[Use], uses: Uses) -> str | None:

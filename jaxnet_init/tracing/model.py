@@ -1,6 +1,7 @@
 """A function of parameters and inputs, traced, with the origin of every variable."""
 
 import enum
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,11 @@ def check_function(fn: Any) -> None:
     """Refuse what is not a forward pass."""
     if hasattr(fn, "init") and hasattr(fn, "apply"):
         raise TypeError(f"fn is the model {type(fn).__name__} itself; pass model.apply")
+    if isinstance(fn, getattr(sys.modules.get("flax.nnx"), "Module", ())):
+        raise TypeError(
+            f"fn is the model {type(fn).__name__} itself; "
+            "pass lambda model, x: model(x), and the model as its parameters"
+        )
     if not callable(fn):
         raise TypeError(f"fn is {checks.brief(fn)}; pass a function of (params, *inputs)")
 
@@ -53,7 +59,9 @@ class Model:
         indices: for the path of each array of floats in `params`, its place among the arrays.
     """
 
-    def __init__(self, fn: Callable[..., Any], params: Any, args: Sequence[Any]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], params: Any, args: Sequence[Any], walker: Walker | None = None
+    ) -> None:
         check_function(fn)
         self.params, self.args = Arrays(params), Arrays(args)
         paths = leaf_paths(params)
@@ -71,7 +79,8 @@ class Model:
         def flat(params: list[Any], args: list[Any]) -> list[Any]:
             return Arrays(fn(self.params.rebuild(params), *self.args.rebuild(args))).arrays
 
-        self.graph = Walker().graph(trace(flat, self.params.arrays, self.args.arrays).jaxpr)
+        jaxpr = trace(flat, self.params.arrays, self.args.arrays).jaxpr
+        self.graph = (walker or Walker()).graph(jaxpr)
         self._origins = {self.var(path): Origin.PARAMETERS for path in self.indices}
         for var in self.graph.inputs[len(self.params.arrays) :]:
             if not var.is_key:

@@ -130,6 +130,11 @@ class Uses:
         roles = {use.role for use in own} - ({"statistic"} if is_matrix else set())
         return next((role for role in _ROLES if role in roles), "weight" if is_matrix else "scale")
 
+    def next_uses(self, var: Var, view: View) -> list[Stop]:
+        """The operations that next do more with a variable than move it, and reach an output."""
+        stops = self._follower.stops(var, view, lambda _: None)
+        return [stop for stop in stops if stop.op in self._follower.live]
+
     def _find(self, path: str) -> Iterator[Use]:
         var = self._model.var(path)
         if not math.prod(var.shape):
@@ -145,7 +150,7 @@ class Uses:
                 case "gather" | "dynamic_slice" if position == 0:
                     _read_lookup(use)
                 case "mul" | "div":
-                    use.role, use.outputs, use.result = "scale", view.pieces(), _as_output(stop)
+                    use.role, use.outputs, use.result = "scale", view.pieces(), as_output(stop)
                 case "add":
                     use.role = "bias"
                 case "concatenate":
@@ -169,10 +174,10 @@ class Uses:
         if origin == Origin.DATA:
             return None
         if op.name == "add" or (op.name == "sub" and position == 0):
-            return _as_output(stop).replace(is_traceable=False)
+            return as_output(stop).replace(is_traceable=False)
         if op.name in ("mul", "select_n") or (op.name == "div" and position == 0):
             is_masked = any(_distinct(var) == size_of(view.pieces()) > 1 for var in others)
-            return _as_output(stop).replace(is_masked=view.is_masked or is_masked)
+            return as_output(stop).replace(is_masked=view.is_masked or is_masked)
         return None
 
     def _follow_output(self, use: Use, result: View) -> None:
@@ -184,7 +189,7 @@ class Uses:
             if op.name != "add" or len(self._follower.users[op.inputs[position]]) > 1:
                 return None
             self.additions[op].append((use, stop))
-            return _as_output(stop).replace(is_traceable=False)
+            return as_output(stop).replace(is_traceable=False)
 
         stops = self._follower.stops(use.op.outputs[0], result, passage)
         use.ends = [stop for stop in stops if stop.op in self._follower.live]
@@ -206,10 +211,10 @@ class Uses:
                 use.cell = use.cell or cell
 
     def _place_bias(self, bias: Use) -> None:
-        varying = [i for i, axis in enumerate(_as_output(bias.stop).axes) if real(axis)]
+        varying = [i for i, axis in enumerate(as_output(bias.stop).axes) if real(axis)]
         terms = sorted(self.additions.get(bias.op, ()), key=lambda term: term[0].cell is term[0])
         for use, stop in terms:
-            if all(real(_as_output(stop).axes[index]) for index in varying):
+            if all(real(as_output(stop).axes[index]) for index in varying):
                 bias.layer, bias.cell = use, use.cell
                 return
         if len(varying) > 1:  # a table of positions, say
@@ -296,7 +301,7 @@ def _others(stop: Stop) -> list[Var]:
     return [var for index, var in enumerate(stop.op.inputs) if index != stop.position]
 
 
-def _as_output(stop: Stop) -> View:
+def as_output(stop: Stop) -> View:
     """The view, broadcast as an elementwise operation does."""
     return stop.view.placed(stop.op.outputs[0].shape, range(len(stop.view.axes)))
 

@@ -220,6 +220,14 @@ def test_a_certain_rate_takes_no_key_as_in_flax(rate):
     assert_close(jx.nnx.AlphaDropout(rate)(X), expected, 0)
 
 
+def test_boxed_variables_serve_as_parameters(key):
+    module = jx.nnx.Module(NET, rngs=nnx.Rngs(0))
+    module.eval()
+    params, state = nnx.state(module, nnx.Param, nnx.BatchStat)
+    assert_close(jx.apply_with_state(NET, params, state, X)[0], module(X))
+    assert jx.diagnose(NET, params, X, state=state).to_dict()["params"][0]["grad_mean_abs"] > 0
+
+
 def test_view_info_lists_the_modes():
     assert "noise are off" in nnx.view_info(jx.nnx.Module(NET, rngs=nnx.Rngs(0)))
 
@@ -293,7 +301,9 @@ def test_bad_input(key):
         r"^AlphaDropout: rngs is None": lambda: jx.nnx.AlphaDropout(0.5)(X),
         r"'params': key is 0": lambda: jx.linen.init(module, 0, X),
         r"^lsuv: fn is the model Module itself": lambda: jx.lsuv(module, variables, X),
-        r"(?s)^diagnose: spec is .*this takes specs": lambda: jx.diagnose(module, variables, X),
+        r"^diagnose: fn is the model Module itself": lambda: jx.diagnose(module, variables, X),
+        r"^lsuv: .*NNXModel itself; pass lambda model, x": lambda: jx.lsuv(NNXModel(rngs), X),
+        r"(?s)is NNXModel.*this takes specs": lambda: jx.summary(NNXModel(rngs)),
         r"make_model is a NNXModel": lambda: jx.nnx.init(NNXModel(rngs), key),
         r"rules need example inputs": lambda: jx.nnx.init(NNXModel, key, rules=jx.presets.he()),
         r"fits the tree at 'a', 'b'.*\{'a': spec\}": lambda: jx.optimizer(NET, optax.sgd(1)).init(

@@ -108,3 +108,17 @@ def test_an_id_too_large_for_jax_finds_no_other_row(key):
     spec = jx.Embedding(10, 4)
     with pytest.raises(ValueError, match=r"^apply: .*4294967297 overflow int32"):
         jx.apply(spec, jx.init(spec, key), np.array([2**32 + 1]))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jx.Conv(1, 8, (3, 3), stride=2), r"^Conv: .*'stride'; did you mean 'strides'"),
+        (lambda: jx.LayerNorm(8, eps=1e-5), r"^LayerNorm: .*'eps'; did you mean 'epsilon'"),
+        (lambda: jx.Dense(8), r"^Dense: missing .*'out_features'; it takes in_features, out_f"),
+        (lambda: jx.apply(jx.RMSNorm(3, use_scale=False), {}, np.ones((2, 3, 5))), "moveaxis"),
+    ],
+)
+def test_habits_from_other_libraries_get_a_repair(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
