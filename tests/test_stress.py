@@ -67,13 +67,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *list(SETTINGS)[:2],
-        *(pytest.param(name, marks=pytest.mark.slow) for name in list(SETTINGS)[2:]),
-    ],
-)
+@pytest.mark.parametrize("name", SETTINGS)
 def test_a_setting_changes_no_result(name, expected):
     x, keys = jnp.asarray(X), [jax.random.key(0) for _ in range(9)]
     with SETTINGS[name]():
@@ -81,12 +75,10 @@ def test_a_setting_changes_no_result(name, expected):
     assert_close(*jax.device_get((results, expected)), 1e-4)
 
 
-@pytest.mark.slow
 def test_legacy_keys(expected):
     assert_close(tour(lambda: jax.random.PRNGKey(0), X), expected, 1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("impl", "partitionable"), [("rbg", True), ("threefry2x32", False)])
 def test_other_generators_give_jaxs_numbers(impl, partitionable):
     with jax.threefry_partitionable(partitionable):
@@ -98,7 +90,6 @@ def test_other_generators_give_jaxs_numbers(impl, partitionable):
         assert_close(results["noise"], X + jax.random.normal(key, X.shape) / 2)
 
 
-@pytest.mark.slow
 @cpu_only
 def test_results_land_on_the_default_device():
     with jax.default_device(device := jax.devices()[-1]):
@@ -106,7 +97,6 @@ def test_results_land_on_the_default_device():
     assert {d for array in jax.tree.leaves(results) for d in array.devices()} == {device}
 
 
-@pytest.mark.slow
 def test_threads(expected):
     together = threading.Barrier(4)
 
@@ -181,7 +171,6 @@ def test_a_used_spec_pickles_as_small_as_a_new_one():
     assert pickle.dumps(spec) == before
 
 
-@pytest.mark.slow
 @cpu_only
 def test_thousands_of_inits_leave_nothing_behind(key, compiles):
     def inits(start, count):

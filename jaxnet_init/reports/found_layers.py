@@ -11,7 +11,7 @@ from jaxnet_init.core.param import WEIGHT_ROLES
 from jaxnet_init.layers.activation import ACTIVATIONS, Activation
 from jaxnet_init.layers.normalization import Norm
 from jaxnet_init.reports.rows import Spot
-from jaxnet_init.tracing.graph import Graph, Op, Var, Walker
+from jaxnet_init.tracing.graph import Graph, Op, Var, Walker, needed
 from jaxnet_init.tracing.infer import layer_like, sites
 from jaxnet_init.tracing.model import Model, Origin
 from jaxnet_init.tracing.uses import Use, Uses, as_output
@@ -144,7 +144,7 @@ def _in_order(
 ) -> Iterator[tuple[_Point, tuple[Op, ...], bool]]:
     """Each point, the scans around it, and whether the signal from `starts` has to cross it."""
     main = _unavoidable(graph, starts)
-    for op in graph.ops:
+    for op in needed(graph.ops, graph.outputs):
         if op.name == "scan" and not op.params["reverse"]:
             carried = [v for v in op.carries() if op in main and model.origin(v) == Origin.DATA]
             yield from _in_order(model, op.bodies[0], points, carried, (*scans, op))

@@ -225,7 +225,7 @@ def test_boxed_variables_serve_as_parameters(key):
     module.eval()
     params, state = nnx.state(module, nnx.Param, nnx.BatchStat)
     assert_close(jx.apply_with_state(NET, params, state, X)[0], module(X))
-    assert jx.diagnose(NET, params, X, state=state).to_dict()["params"][0]["grad_mean_abs"] > 0
+    assert jx.diagnose(NET, params, X, state=state).to_dict()["params"][-1]["grad_mean_abs"] > 0
 
 
 def test_view_info_lists_the_modes():

@@ -65,6 +65,15 @@ def test_a_stopped_gradient_hides_no_output_and_custom_derivatives_hold():
     assert b["grad_mean_abs"] == pytest.approx(3)
 
 
+def test_a_layer_that_reaches_no_output_has_no_row():
+    params = {"a": normals(64, 8) / 8, "head": np.zeros((8, 2), np.float32), "spare": normals(8, 2)}
+    report = jx.diagnose(
+        lambda p, x: (x @ p["a"] @ p["head"], x @ p["a"] @ p["spare"]), params, DIGITS
+    )
+    assert [row["path"] for row in report.to_dict()["layers"]] == ["a", "head"]
+    assert report.findings == []
+
+
 class Modulated(nn.Module):
     """Its branch starts closed, behind a gate that another input sets."""
 
