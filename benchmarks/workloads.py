@@ -213,7 +213,7 @@ def classifier(name: str) -> tuple[Any, ...]:
     return net, jx.init(net, jax.random.key(0)), jx.init_state(net), x, loss
 
 
-def looked_at(name: str, look: bool) -> Callable[[], Any]:
+def looked_at(name: str, look: bool, as_function: bool = False) -> Callable[[], Any]:
     """`diagnose`, or a jitted step of plain gradient descent."""
     import jax
 
@@ -231,8 +231,14 @@ def looked_at(name: str, look: bool) -> Callable[[], Any]:
         grads, state = jax.grad(objective, has_aux=True)(params, *rest)
         return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), state
 
+    def forward(params: Any, x: Any) -> Any:
+        return jx.apply_with_state(net, params, state, x, key=key, train=True)[0]
+
     def diagnose() -> list[Any]:
-        jx.diagnose(net, params, x, state=state, key=key, train=True, loss=loss)
+        if as_function:
+            jx.diagnose(forward, params, x, loss=loss)
+        else:
+            jx.diagnose(net, params, x, state=state, key=key, train=True, loss=loss)
         return []
 
     return diagnose if look else lambda: jax.tree.leaves(step(params, state, x, key))

@@ -84,6 +84,11 @@ class Value:
         changed.__post_init__()
         return changed
 
+    @functools.cached_property
+    def _statics(self) -> "_Statics":
+        """Kept, since every jitted call that takes this value asks for them."""
+        return _Statics(self)
+
     @classmethod
     def _from_fields(cls, fields: Mapping[str, Any]) -> Self:
         """Construct by field names, whatever form the constructor takes."""
@@ -221,7 +226,7 @@ class _Statics:
 
 
 def _flatten(value: Value) -> tuple[list[Any], _Statics]:
-    return [getattr(value, name) for name in value._leaf_names], _Statics(value)
+    return [getattr(value, name) for name in value._leaf_names], value._statics
 
 
 def _flatten_with_keys(value: Value) -> tuple[list[tuple[Any, Any]], _Statics]:
@@ -233,7 +238,7 @@ def _unflatten(cls: type[Value], statics: _Statics, leaves: Iterable[Any]) -> Va
     # No constructor runs: leaves may be tracers, axes, shardings or None.
     value = object.__new__(cls)
     names = (*cls._static_names, *cls._leaf_names)
-    vars(value).update(zip(names, (*statics.values, *leaves), strict=True))
+    vars(value).update(zip(names, (*statics.values, *leaves), strict=True), _statics=statics)
     return value
 
 
