@@ -26,6 +26,7 @@ def dropout() -> None:
     usual = jax.jit(lambda key, x: usual_alpha_dropout(key, x, RATE))
     nested = jax.jit(lambda key, x: jx.alpha_dropout(key, x, RATE))
     targets = {"JAX, jitted": 10, "PyTorch": 8, "JAX, jitted, Philox key": 2}
+    targets["a copy, for scale"] = 0.67
     for shape in ((4096, 1024), (61, 37, 29, 64), (1398101, 3), (8, 32)):
         values = np.random.default_rng(0).standard_normal(shape, np.float32)
         x, tensor = jnp.array(values), torch.tensor(values)
@@ -40,9 +41,8 @@ def dropout() -> None:
         # After another library's call, the output often lands on pages that are not mapped yet.
         for title, in_a_row in (("after another contender", 1), ("third call in a row", 3)):
             times = medians(calls, 41, in_a_row=in_a_row)
-            report(
-                f"Alpha dropout, {shape} float32, {title}", times, targets if x.size > 1e6 else {}
-            )
+            wanted = targets if x.size > 1e6 else {"JAX, jitted": 1}
+            report(f"Alpha dropout, {shape} float32, {title}", times, wanted)
 
 
 def step() -> None:

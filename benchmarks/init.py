@@ -60,7 +60,7 @@ def later() -> None:
             "JAX, jitted, Philox key": workloads.jitted_jax(shapes, init=theirs, impl="philox2x32"),
             "PyTorch normal_": workloads.pytorch(shapes),
         }
-        targets = {"JAX, jitted": 4, "PyTorch normal_": 1.5}
+        targets = {"JAX, jitted": 4, "PyTorch normal_": 2}
         report(f"Later init, {name}: {_title(network)}", medians(calls, 7), targets)
 
 
