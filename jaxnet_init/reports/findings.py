@@ -50,7 +50,7 @@ class _Search:
         self.rows, self.params = rows.layers, params
         self.say = remedies.FOR_SPECS if rows.is_spec else remedies.FOR_FUNCTIONS
         given = x or {"mean": 0, "std": 1, "mean_abs": 1, "batch_std": 1, "zero_units": 0}
-        column = {k: np.append(layers[k], v).astype(float) for k, v in given.items()}
+        column = {k: np.append(layers[k].astype(float), float(v)) for k, v in given.items()}
         self.rms = np.hypot(column["mean"], column["std"])
         self.variation, self.zero_units = column["batch_std"] / self.rms, column["zero_units"]
         self.grad = layers["grad_mean_abs"].astype(float)
