@@ -38,6 +38,8 @@ def tour(make_key, x):
     params, state = jx.init(NET, make_key()), jx.init_state(NET)
     vector = jx.flatten(NET, params)
     report = jx.diagnose(NET, params, x, state=state, key=make_key(), train=True, loss=jnp.sum)
+    foreign = jx.diagnose(lambda p, x: jax.nn.relu(x @ p["kernel"]), params["größe"], x)
+    rows = report.to_dict()["layers"] + foreign.to_dict()["layers"]
     return {
         "params": jx.unflatten(NET, vector),
         "jitted": jax.jit(lambda key: jx.init(NET, key))(make_key()),
@@ -47,7 +49,7 @@ def tour(make_key, x):
         "fast": jx.fast_init(lambda key: jax.random.normal(key, (3,), np.float32), make_key()),
         "again": jx.reinit(total, params, make_key(), state, x, rules=jx.presets.he()),
         "unit": jx.lsuv(NET, params, x),
-        "stds": np.float32([row["std"] for row in report.to_dict()["layers"]]),
+        "stds": np.float32([row["std"] for row in rows]),
     }
 
 

@@ -153,7 +153,7 @@ def _places(eqn: JaxprEqn) -> bool:
 
 def trace(function: Callable[..., Any], *args: Any) -> Any:
     """`jax.jit(function).trace`, in which this library uses only ordinary operations."""
-    with plainly(True):
+    with plainly(True), jax.disable_jit(False):  # or loops would unroll and calls lose their names
         return jax.jit(function).trace(*args)
 
 
