@@ -57,10 +57,12 @@ def one_or_several(check: Check) -> Check:
     return check_each
 
 
-def not_uncalled(value: Any, name: str, base: type) -> None:
+def not_uncalled(value: Any, name: str, base: type, arguments: str = "...") -> None:
     """Refuse a class where an instance of it belongs."""
     if isinstance(value, type) and issubclass(value, base):
-        raise TypeError(f"{name} is {value.__name__} itself; call it: {value.__name__}(...)")
+        raise TypeError(
+            f"{name} is {value.__name__} itself; call it: {value.__name__}({arguments})"
+        )
 
 
 def integer(value: Any, name: str) -> int:

@@ -134,7 +134,8 @@ def as_module(value: Any, name: str) -> "Layer | Wrapper":
 def _repair(value: Any) -> str:
     if isinstance(value, type):
         return f"pass an instance: {value.__name__}(...)"
-    if any(kind.__module__.startswith("flax.") for kind in type(value).__mro__):
+    is_flax = any(kind.__module__.startswith("flax.") for kind in type(value).__mro__)
+    if is_flax or hasattr(value, "init"):
         return "this takes specs; jx.diagnose, jx.infer, jx.reinit and jx.lsuv take other models"
     if isinstance(value, str) or callable(value):
         return "wrap an activation in jx.Activation(...), or subclass jx.Layer"

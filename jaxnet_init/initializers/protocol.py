@@ -111,7 +111,7 @@ def as_initializer(value: Any, name: str) -> Initializer:
     """Check an argument that takes an initializer."""
     if isinstance(value, Initializer):
         return value
-    checks.not_uncalled(value, name, Initializer)
+    checks.not_uncalled(value, name, Initializer, arguments="")
     if callable(value):
         return FromFunction(value)
     repair = "an initializer, such as jx.initializers.he_normal()"

@@ -129,7 +129,8 @@ def _host_constant(draw: Draw) -> np.ndarray:
 
 def _cast(value: Any, dtype: np.dtype) -> np.ndarray:
     """A copy of a constant, rounded once and not for each element."""
-    return np.asarray(value, working_dtype(dtype)).astype(dtype)
+    value = np.array(value, working_dtype(dtype))
+    return value if value.dtype == dtype else host_copy(value, value.shape, dtype)
 
 
 def _table(rows: Sequence[tuple[Any, ...]], dtype: np.dtype) -> Any:

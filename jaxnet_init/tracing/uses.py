@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxnet_init.tracing.graph import Op, Var
 from jaxnet_init.tracing.model import Model, Origin
@@ -130,9 +130,11 @@ class Uses:
         roles = {use.role for use in own} - ({"statistic"} if is_matrix else set())
         return next((role for role in _ROLES if role in roles), "weight" if is_matrix else "scale")
 
-    def next_uses(self, var: Var, view: View) -> list[Stop]:
+    def next_uses(
+        self, var: Var, view: View, passage: Callable[[Stop], View | None] = lambda _: None
+    ) -> list[Stop]:
         """The operations that next do more with a variable than move it, and reach an output."""
-        stops = self._follower.stops(var, view, lambda _: None)
+        stops = self._follower.stops(var, view, passage)
         return [stop for stop in stops if stop.op in self._follower.live]
 
     def _find(self, path: str) -> Iterator[Use]:
@@ -191,8 +193,7 @@ class Uses:
             self.additions[op].append((use, stop))
             return as_output(stop).replace(is_traceable=False)
 
-        stops = self._follower.stops(use.op.outputs[0], result, passage)
-        use.ends = [stop for stop in stops if stop.op in self._follower.live]
+        use.ends = self.next_uses(use.op.outputs[0], result, passage)
 
     def _find_cells(self, weights: list[Use]) -> None:
         cells = {}

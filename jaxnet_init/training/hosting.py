@@ -86,9 +86,11 @@ def drop(module: Any, x: Any, next_key: Callable[[], jax.Array]) -> Any:
     """Alpha dropout with a module's settings. As in Flax, rates 0 and 1 take no key."""
     rate = checks.probability(module.rate, "rate")
     is_certain = isinstance(rate, float) and rate in (0, 1)
+    if is_certain and rate == 0:
+        return x
     key = jax.random.key(0) if is_certain else next_key()
     options: Any = {"broadcast_dims": module.broadcast_dims, "fixed_point": module.fixed_point}
-    return x if is_certain and not rate else alpha_dropout(key, x, rate, **options)
+    return alpha_dropout(key, x, rate, **options)
 
 
 def top_names(spec: Spec) -> tuple[list[str], list[str]]:

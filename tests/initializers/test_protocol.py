@@ -52,7 +52,7 @@ def test_a_subclass_sees_true_fans_and_one_slice(key):
 @pytest.mark.parametrize(
     ("init", "error", "message"),
     [
-        (jx.initializers.he_normal, TypeError, r"kernel_init is he_normal itself.*he_normal\("),
+        (jx.initializers.he_normal, TypeError, r"kernel_init is he_normal itself.*he_normal\(\)"),
         (jax.nn.initializers.he_normal, TypeError, "^kernel: he_normal returned .*call it"),
         (np.ones((2, 3)), TypeError, r"float64\[2, 3\]; pass .*supplied\(array\)"),
         ("he", TypeError, "kernel_init is 'he'"),
@@ -69,3 +69,10 @@ def test_any_other_error_keeps_its_type_and_gains_the_path(key):
     with pytest.raises(KeyError) as raised:
         jx.init({"w": jx.Param((), lambda *_: {}["missing"])}, key)
     assert raised.value.__notes__ == ["in w"]
+
+
+def test_a_constant_for_one_gate_that_overflows_its_dtype_is_refused():
+    init = jx.initializers.per_gate((0, 1e6))
+    for _ in range(4):  # later calls take another route
+        with pytest.raises(ValueError, match="overflow float16"):
+            init(jax.random.key(0), (8,), np.float16)
