@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
 # A file's tests share compiled programs, so each file stays with one worker.
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-slow test-all lint bench peers
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-demo
@@ -14,20 +15,26 @@ demo: $(VENV)/has-demo
 test: $(VENV)/has-test
 	$(PYTEST) -m "not slow"
 
-test-all: $(VENV)/has-test
-	$(PYTEST)
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m slow
+
+test-all: export REQUIRE_PEERS = 1
+test-all: peers test test-slow
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/has-bench
+bench: peers $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ONLY)
+
+peers: $(VENV)/has-peers
+	$(INSTALL) --no-deps --group keras
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@

@@ -48,7 +48,9 @@ def jitted_jax(shapes: Shapes, *, impl: str | None = None, init: Any = None) -> 
 
     key, init = jax.random.key(0, impl=impl), init or jax.nn.initializers.lecun_normal()
     run = jax.jit(
-        lambda key: list(map(init, jax.random.split(key, len(shapes)), map(tuple, shapes)))
+        lambda key: list(
+            map(init, jax.random.split(key, len(shapes)), map(tuple, shapes), strict=True)
+        )
     )
     return lambda: run(key)
 

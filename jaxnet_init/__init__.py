@@ -68,7 +68,7 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Import `jx.linen` and `jx.nnx` at first use, so that nothing else needs Flax."""
+    """Import `jx.linen` and `jx.nnx` at first use. Under `lazy`, `help(jx)` would need Flax."""
     if name in ("linen", "nnx"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from flax import nnx
@@ -18,8 +18,6 @@ from jaxnet_init.tracing.reinit import reinit
 from jaxnet_init.training import hosting
 
 __all__ = ["AlphaDropout", "Module", "init"]
-
-Model = TypeVar("Model")
 
 
 class Module(nnx.Module):
@@ -169,7 +167,7 @@ class AlphaDropout(nnx.Dropout):
         return inputs if is_off else hosting.drop(self, inputs, next_key)
 
 
-def init(
+def init[Model](
     make_model: Callable[[nnx.Rngs], Model], key: jax.Array, *args: Any, rules: Any = None
 ) -> Model:
     """Return `make_model(nnx.Rngs(key))` through `jx.fast_init`, and then apply `rules`.

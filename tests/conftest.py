@@ -14,7 +14,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 # Accelerators otherwise multiply float32 at lower precision than the references do.
 jax.config.update("jax_default_matmul_precision", "highest")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
 

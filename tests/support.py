@@ -1,5 +1,6 @@
 """Helpers, and specs written the way a user would write them."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -17,6 +18,12 @@ import jaxnet_init as jx
 ROOT = Path(__file__).parent.parent
 
 cpu_only = pytest.mark.skipif("__import__('jax').default_backend() != 'cpu'", reason="CPU route")
+
+
+def peer(name):
+    """A library to compare with. Without it the test is skipped, or in CI fails."""
+    is_required = os.environ.get("REQUIRE_PEERS")
+    return importlib.import_module(name) if is_required else pytest.importorskip(name)
 
 
 def run_python(*arguments, **environment):
@@ -83,7 +90,7 @@ def assert_like_flax(spec, module, x, tolerance=2e-5, **options):
 
 def assert_like_torch(spec, function, x):
     """The same, for a `function(params, x)` on tensors."""
-    torch = pytest.importorskip("torch")
+    torch = peer("torch")
     arguments = scrambled(jx.init(spec, jax.random.key(0))), x
     tensors = jax.tree.map(lambda a: torch.tensor(np.array(a), requires_grad=True), arguments)
     output = function(*tensors)

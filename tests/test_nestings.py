@@ -76,7 +76,7 @@ def nestings(depth):
     return st.builds(lambda nest, a, b: nest(a, b), st.sampled_from(NESTS), inner, inner)
 
 
-@settings(max_examples=30)
+@settings(max_examples=60)
 @given(nestings(5))
 def test_queries_agree_with_init(spec):
     params = jx.init(spec, jax.random.key(0))
@@ -124,7 +124,7 @@ def test_padding_changes_no_layers_result(layer):
     assert_padding_changes_nothing(layer)
 
 
-@settings(max_examples=8)
+@settings(max_examples=20)
 @given(nestings(3), st.permutations([True] * 4 + [False] * 3), st.booleans())
 def test_padding_changes_no_nestings_result(spec, row, train):
     assert_padding_changes_nothing(spec, np.array([row, row[::-1]]), train)
@@ -147,7 +147,7 @@ def test_masked_steps_give_zeros(key, layer):
     np.testing.assert_array_equal(y.any(axis=-1), MASK)
 
 
-@settings(max_examples=5)
+@settings(max_examples=10)
 @given(nestings(3))
 def test_a_training_step_moves_nothing_frozen(inner):
     net, key = jx.Sequential(jx.Frozen(inner), inner, jx.Dense(4, 1)), jax.random.key(0)

@@ -20,7 +20,7 @@ from jax.core import Tracer
 
 from jaxnet_init.base.errors import suggest
 
-Check = Callable[[Any, str], Any]
+type Check = Callable[[Any, str], Any]
 
 # A Python number, or an array where the number is traced.
 Scalar = Any

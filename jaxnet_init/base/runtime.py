@@ -5,14 +5,12 @@ import functools
 import gc
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CALLS_BEFORE_COMPILING = 16
 
@@ -100,7 +98,9 @@ def placed_by_compiler(function: Callable[..., jax.Array], spec: jax.P, *args: A
         return jax.sharding.auto_axes(function, out_sharding=placed)(*args)
 
 
-def vector_jit(*static_argnames: str) -> Callable[[Function], Function]:
+def vector_jit[Function: Callable[..., Any]](
+    *static_argnames: str,
+) -> Callable[[Function], Function]:
     """`jax.jit`, with the widest CPU vectors wherever XLA lets a function ask for them."""
 
     def decorate(function: Function) -> Function:

@@ -1,5 +1,6 @@
 """Immutable pytrees that compare, hash, pickle and print by value."""
 
+import annotationlib
 import dataclasses
 import functools
 import inspect
@@ -52,8 +53,11 @@ class Value:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         # A subclass with no new fields keeps its parent's constructor, which may be variadic.
-        has_new_fields = bool(inspect.get_annotations(cls)) or len(cls.__bases__) > 1
+        declared = annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
+        has_new_fields = bool(declared) or len(cls.__bases__) > 1
         dataclasses.dataclass(cls, init=has_new_fields, frozen=True, eq=False, repr=False)
+        # The dataclass's own would pass fields by name, which `Sequential(*layers)` does not take.
+        cls.__replace__ = cls.replace  # type: ignore[attr-defined]
         if has_new_fields:
             cls.__init__ = _explaining(cls.__init__)  # type: ignore[method-assign]
         cls._fields = tuple(sorted(dataclasses.fields(cls), key=lambda f: bool(f.kw_only)))
@@ -75,7 +79,7 @@ class Value:
     def check(self) -> None:
         """Raise if the fields do not fit together. Runs at construction, never at unflattening."""
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """Return a copy with some fields changed, checked as at construction."""
         if unknown := changes.keys() - {field.name for field in self._fields}:
             known = ", ".join(field.name for field in self._fields)
@@ -85,7 +89,7 @@ class Value:
         return changed
 
     @functools.cached_property
-    def _statics(self) -> "_Statics":
+    def _statics(self) -> _Statics:
         """Kept, since every jitted call that takes this value asks for them."""
         return _Statics(self)
 
@@ -168,7 +172,7 @@ def _explaining(construct: Callable[..., None]) -> Callable[..., None]:
 
 
 def _check_arguments(kind: type, construct: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    signature = inspect.signature(construct)
+    signature = inspect.signature(construct, annotation_format=annotationlib.Format.FORWARDREF)
     try:
         signature.bind(None, *args, **kwargs)
     except TypeError as error:

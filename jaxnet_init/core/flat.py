@@ -67,7 +67,9 @@ def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> 
     dtypes = [canonical(own if param.dtype is None else param.dtype) for param in params]
     if not _is_usual("unflatten", shapes) and on_host(flat):
         views = _split(np.asarray(flat), shapes, order)
-        arrays = jax.device_put(list(map(host_copy, views, shapes, dtypes)), home_of(flat))
+        arrays = jax.device_put(
+            list(map(host_copy, views, shapes, dtypes, strict=True)), home_of(flat)
+        )
     else:
         arrays = _compiled_split(flat, shapes, order, tuple(dtypes))
     return outline.nest(dict(zip(outline.params, arrays, strict=True)))
@@ -97,7 +99,7 @@ def _is_usual(name: str, shapes: tuple[tuple[int, ...], ...]) -> bool:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _compiled_split(vector: jax.Array, shapes: Any, order: str, dtypes: Any) -> list[jax.Array]:
-    return list(map(jnp.astype, _split(vector, shapes, order), dtypes))
+    return list(map(jnp.astype, _split(vector, shapes, order), dtypes, strict=True))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxnet_init.base import checks
 
-Mask = jax.Array | None
+type Mask = jax.Array | None
 
 
 def as_mask(value: Any, x: Any) -> jax.Array:

@@ -15,10 +15,10 @@ from jaxnet_init.core.param import Param, Tie
 from jaxnet_init.core.paths import as_name, check_nesting, is_collection, items_of, join, rebuild
 from jaxnet_init.core.spec import Layer, Spec, Wrapper, as_module, as_spec, innermost
 
-Table = dict[str, Param]
+type Table = dict[str, Param]
 
 # How far a walk settles initializers: not at all, by name, or with weight files opened.
-Inits = Literal["ignored", "named", "loaded"]
+type Inits = Literal["ignored", "named", "loaded"]
 
 
 class Site(NamedTuple):
@@ -35,7 +35,7 @@ class Node(NamedTuple):
 
     spec: Spec
     path: str
-    children: dict[str, "Node"]
+    children: dict[str, Node]
     table: Table  # by paths within the spec
     wrappers: int = 0  # counted from the layer outward
 
@@ -46,7 +46,7 @@ class Node(NamedTuple):
         return self.path or (spec._title() if isinstance(spec, Layer) else "the spec")
 
     @property
-    def unwrapped(self) -> "Node":
+    def unwrapped(self) -> Node:
         """The node under this one's wrappers."""
         return self.children[""].unwrapped if self.wrappers else self
 
@@ -62,7 +62,7 @@ class Node(NamedTuple):
                 node = node.children[name].unwrapped
             yield Site(path, param, layer, "/".join(names[start:]))
 
-    def descendants(self) -> Iterator["Node"]:
+    def descendants(self) -> Iterator[Node]:
         """This node and all below it."""
         yield self
         for child in self.children.values():
@@ -85,7 +85,7 @@ class Outline:
                     self._sources[path] = ties.find_source(path, param, tie, self.params), tie
 
     @classmethod
-    def of(cls, spec: Spec) -> "Outline":
+    def of(cls, spec: Spec) -> Outline:
         """The outline without initializers, which a layer or a wrapper keeps between calls."""
         if not isinstance(spec, Layer | Wrapper):
             return cls(spec)

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import suggest
@@ -10,8 +10,6 @@ from jaxnet_init.base.values import Value, static
 from jaxnet_init.core.outline import Site
 from jaxnet_init.core.param import ROLES
 from jaxnet_init.core.spec import Layer
-
-Choice = TypeVar("Choice")
 
 
 def _one_or_more(check: checks.Check) -> checks.Check:
@@ -80,7 +78,7 @@ def by_selector(check: checks.Check) -> checks.Check:
     return checks.pairs(as_selector, check)
 
 
-def last_matches(
+def last_matches[Choice](
     rules: Sequence[tuple[select, Choice]], sites: Sequence[Site], name: str
 ) -> dict[str, Choice]:
     """By path, the choice of the last rule that matches. One that matches nothing is an error."""

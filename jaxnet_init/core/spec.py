@@ -55,7 +55,7 @@ class _Module(Value):
         return 1 + self._copies * sum(item._layers for item in self._inside)
 
     @functools.cached_property
-    def _inside(self) -> list["_Module"]:
+    def _inside(self) -> list[_Module]:
         fields = [getattr(self, field.name) for field in self._fields]
         inside = jax.tree.leaves(fields, is_leaf=lambda value: isinstance(value, Value))
         return [item for item in inside if isinstance(item, _Module)]
@@ -78,7 +78,7 @@ class _Module(Value):
     def _is_built_in(self) -> bool:
         return type(self).forward.__module__.startswith("jaxnet_init.")
 
-    def forward(self, params: Any, x: Any, ctx: "Context") -> Any:
+    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
         """Compute the output for `x`, given this spec's own parameters."""
         raise NotImplementedError(
             f"{type(self).__name__} must define forward(self, params, x, ctx)"
@@ -123,7 +123,7 @@ def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
     return rebuild(value, list(items))
 
 
-def as_module(value: Any, name: str) -> "Layer | Wrapper":
+def as_module(value: Any, name: str) -> Layer | Wrapper:
     """Check a spec that has to have a forward pass."""
     if isinstance(value, Layer | Wrapper) and isinstance(innermost(value), Layer):
         return value
@@ -163,11 +163,11 @@ class Wrapper(_Module):
         """Change or drop the wrapped spec's Params, given by their paths within it."""
         return table
 
-    def _with_inits(self, inner: "Node", inits: "Inits") -> dict[str, Param]:
+    def _with_inits(self, inner: Node, inits: Inits) -> dict[str, Param]:
         """The table to `edit`, with initializers chosen. Running a spec never pays for this."""
         return inner.table
 
-    def forward(self, params: Any, x: Any, ctx: "Context") -> Any:
+    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
         """Run the wrapped layer. Call this through `super()` with whatever you change."""
         return ctx.call_wrapped(params, x)
 

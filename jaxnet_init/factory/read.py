@@ -133,5 +133,5 @@ def _items(kind: str, fields: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     return list(items)
 
 
-def _is_required(field: "dataclasses.Field[Any]") -> bool:
+def _is_required(field: dataclasses.Field[Any]) -> bool:
     return field.default is field.default_factory is dataclasses.MISSING

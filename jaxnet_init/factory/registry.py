@@ -3,12 +3,10 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.values import Value
-
-Entry = TypeVar("Entry", bound=Callable[..., Any])
 
 FORMAT_VERSION = 1
 
@@ -29,7 +27,7 @@ _registered: dict[str, Any] = {}
 _registered_names: dict[Any, str] = {}
 
 
-def register(name: str) -> Callable[[Entry], Entry]:
+def register[Entry: Callable[..., Any]](name: str) -> Callable[[Entry], Entry]:
     """Return a decorator that lets `to_config` and `from_config` use a class or a function.
 
     The class is a layer, a wrapper, an initializer or a constraint. The function stands where a

@@ -22,7 +22,7 @@ from jaxnet_init.initializers.target import Target
 SUPPLIED = "jaxnet_init.supplied"
 
 # An index on leading axes, and the values there.
-Piece = tuple[tuple[int, ...], Any]
+type Piece = tuple[tuple[int, ...], Any]
 
 
 class Given(Initializer):

@@ -18,7 +18,7 @@ from jaxnet_init.random.draws import Draw
 
 # (distribution, c, n) has the scale √(c / n): a normal's standard deviation before any cut, a
 # uniform's limit, or a constant. n is a fan, the mean count of channels, or 1.
-Scheme = tuple[Callable[..., jax.Array] | None, float, str | None]
+type Scheme = tuple[Callable[..., jax.Array] | None, float, str | None]
 
 _DL4J: dict[str, Scheme] = {
     "ZERO": (None, 0, None),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxnet_init.base import checks
 from jaxnet_init.base.values import Value, static
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 _MOST_BITS = 56  # past this, a count of bytes could overflow
 
@@ -107,7 +107,7 @@ class Target(Value):
             "state fan_in= and fan_out= on the Param, or in_axis= on the initializer"
         )
 
-    def _bare(self) -> "Target":
+    def _bare(self) -> Target:
         """Only the fields of a Target, all of which are static."""
         return Target._from_fields(vars(self))
 

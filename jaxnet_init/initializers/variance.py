@@ -15,7 +15,7 @@ from jaxnet_init.initializers.target import Shape, Target
 from jaxnet_init.random import distributions
 from jaxnet_init.random.draws import Draw
 
-Axes = int | Shape | None
+type Axes = int | Shape | None
 
 MODES = ("fan_in", "fan_out", "fan_avg", "fan_geo_avg")
 _DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")

@@ -16,7 +16,7 @@ from jaxnet_init.initializers import constant
 from jaxnet_init.initializers.protocol import Initializer, as_initializer
 from jaxnet_init.layers.features import per_feature, with_width
 
-Activate = str | Callable[..., Any]
+type Activate = str | Callable[..., Any]
 
 _FROM_JAX = (
     "celu elu gelu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu log_sigmoid "

@@ -137,7 +137,7 @@ def _convolve(
         )
 
     def group_by_group(*arrays: jax.Array) -> jax.Array:
-        # XLA's own grouped gradient is slow on CPU, and in JAX 0.10 wrong on a mesh of two axes.
+        # XLA's own grouped gradient is slow on CPU.
         shares = [jnp.moveaxis(_split_last(array, groups), -2, 0) for array in arrays]
         y = lax.map(lambda pair: native(*pair, groups=1), shares)
         return lax.collapse(jnp.moveaxis(y, 0, -2), -2)

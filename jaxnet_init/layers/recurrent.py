@@ -21,7 +21,7 @@ from jaxnet_init.layers.affine import Affine, add_bias, affine
 from jaxnet_init.layers.features import as_sequence, promoted
 from jaxnet_init.layers.unroll import Cell, State, unroll
 
-Act = Callable[[jax.Array], jax.Array]
+type Act = Callable[[jax.Array], jax.Array]
 
 
 class Recurrent(Affine):

@@ -13,7 +13,7 @@ from jaxnet_init.core.masks import Mask
 from jaxnet_init.layers.affine import affine
 
 # Arrays of (batch, hidden). The first is the output, h.
-State = tuple[jax.Array, ...]
+type State = tuple[jax.Array, ...]
 
 # On CPU, one product for all steps pays only where a step's own would be this thin and this wide.
 _LARGEST_THIN_BATCH, _SMALLEST_WIDE_KERNEL = 15, 2**10

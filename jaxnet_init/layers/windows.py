@@ -10,9 +10,9 @@ from jaxnet_init.base import checks
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 
-Sizes = tuple[int, ...]
-Pads = tuple[tuple[int, int], ...]
-Padding = str | int | Pads
+type Sizes = tuple[int, ...]
+type Pads = tuple[tuple[int, int], ...]
+type Padding = str | int | Pads
 
 
 def as_sizes(value: Any, name: str) -> Sizes:
@@ -125,12 +125,12 @@ def slide(
             "(3, 3) for images, or wrap the layer in jx.TimeDistributed"
         )
     lengths = x.shape[1:-1]
-    if min(map(Axis.outputs, axes, lengths)) < 1:
+    if min(map(Axis.outputs, axes, lengths, strict=True)) < 1:
         raise ValueError(
             f"the input has shape {x.shape}, too small for a window that spans "
             f"{tuple(axis.span for axis in axes)}; pass a larger input, or padding='SAME'"
         )
-    pads = tuple(map(Axis.pads, axes, lengths))
+    pads = tuple(map(Axis.pads, axes, lengths, strict=True))
     masks.check_fit(ctx.mask, x)
     if ctx.mask is None or not masks.has_steps(ctx.mask):
         return operation(x, pads)

@@ -7,7 +7,7 @@ from jaxnet_init.core.outline import Site
 from jaxnet_init.initializers.protocol import Initializer
 from jaxnet_init.presets.depth import Network
 
-Chooser = Callable[[Site], Initializer | None]
+type Chooser = Callable[[Site], Initializer | None]
 
 
 class Preset(Value):

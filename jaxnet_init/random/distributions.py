@@ -29,7 +29,7 @@ _WHOLE = (  # in t = -log(1 - x²), for every float32 x in (-1, 1)
 
 def normals_follow_uniforms() -> bool:
     """Whether `jax.random.normal` is a function of `jax.random.uniform`, as it is by default."""
-    return getattr(jax.config, "jax_random_normal_mode", "low") == "low"
+    return bool(jax.config.jax_random_normal_mode == "low")
 
 
 def uniform(u: Array, width: Array, low: Array) -> Array:

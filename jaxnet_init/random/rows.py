@@ -21,8 +21,8 @@ from jaxnet_init.random.keys import Keys
 from jaxnet_init.random.threefry import unit_floats
 from jaxnet_init.random.whole import materialised
 
-Shape = tuple[int, ...]
-Distribution = Callable[..., jax.Array]
+type Shape = tuple[int, ...]
+type Distribution = Callable[..., jax.Array]
 
 # A power of two, so that no row straddles a carry into the counter's high word.
 ROW = 1024

@@ -55,7 +55,7 @@ def unit_floats(key0: Any, key1: Any, high: Any, low: Any, dtype: np.dtype) -> j
     """The elements of `jax.random.uniform` at these counters, in float32 or float64."""
     info = np.finfo(dtype)
     bits = random_bits(key0, key1, high, low, info.bits)
-    if not getattr(jax.config, "jax_legacy_random_uniform", True):  # one bit more
+    if not jax.config.jax_legacy_random_uniform:  # one bit more
         return (bits >> (info.bits - info.nmant - 1)).astype(dtype) * info.epsneg
     # Random bits as the mantissa of 1.0 give a number in [1, 2).
     one = np.ones((), dtype).view(bits.dtype)

@@ -17,7 +17,7 @@ from jaxnet_init.tracing.graph import Graph, Op, every_op, run, run_scan
 from jaxnet_init.tracing.model import Model, check_function
 
 # Arrays by the `id` of a layer's operation, since a pytree's keys have to be sorted.
-ByLayer = dict[int, jax.Array]
+type ByLayer = dict[int, jax.Array]
 
 
 def measure(

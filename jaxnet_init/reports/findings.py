@@ -20,7 +20,7 @@ _MOST_ZERO_UNITS = 0.95
 _LEAST_PASSED = 0.02  # of the gradient, by an activation
 _SMALLEST_GRADIENT, _LARGEST_GRADIENT = 1e-4, 1e3  # relative to that at the last weight layer
 
-Columns = Mapping[str, np.ndarray]
+type Columns = Mapping[str, np.ndarray]
 
 
 class Finding(NamedTuple):

@@ -104,4 +104,4 @@ def _sums(terms: Sequence[jax.Array]) -> Sequence[jax.Array]:
         padded = (jnp.pad(term, (0, rows * _SHORT_SUM - len(term))) for term in terms)
         return [part.sum() for part in _sums([term.reshape(_SHORT_SUM, rows) for term in padded])]
     zeros = [np.zeros((), term.dtype) for term in terms]
-    return lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+    return lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b, strict=True)), (0,))

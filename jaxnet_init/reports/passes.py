@@ -21,7 +21,7 @@ from jaxnet_init.reports import losses
 from jaxnet_init.reports.probes import Log, Probes, first_array, places
 from jaxnet_init.reports.rows import Rows, rows_of
 
-Loss = Callable[[Any], jax.Array]
+type Loss = Callable[[Any], jax.Array]
 
 
 @jax.tree_util.register_static

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+lazy from matplotlib import pyplot, ticker
 
 from jaxnet_init.base import checks
 from jaxnet_init.reports.tables import printable
@@ -23,8 +24,6 @@ def plot_reports(reports: Mapping[str, Any], axes: Any = None) -> Any:
     given = reports.values() if isinstance(reports, Mapping) else [None]
     if not all(hasattr(report, "findings") for report in given):
         raise TypeError(f"reports is {checks.brief(reports)}; pass {{label: jx.diagnose(...)}}")
-    from matplotlib import pyplot, ticker
-
     is_own = axes is None
     if is_own:
         _, axes = pyplot.subplots(1, 2, figsize=(10, 4), layout="constrained")

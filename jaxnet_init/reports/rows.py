@@ -15,7 +15,7 @@ from jaxnet_init.core.paths import join
 from jaxnet_init.layers.activation import Activation
 from jaxnet_init.reports.probes import Log, Place, places
 
-Index = tuple[int, ...]
+type Index = tuple[int, ...]
 
 
 def label(path: str, index: Sequence[int], fallback: str = "") -> str:

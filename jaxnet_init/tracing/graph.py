@@ -9,9 +9,9 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxnet_init.base.runtime import plainly
 
-# Primitives that only call a jaxpr, and the names that JAX has had for the parameter that holds it.
+# Primitives that only call a jaxpr, and their names for the parameter that holds it.
 _CALLS = (
-    *("jit", "remat2", "closed_call", "eval_jaxpr", "xla_metadata_call"),
+    *("jit", "remat2", "eval_jaxpr", "xla_metadata_call"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
 )
 _CALLED = ("jaxpr", "call_jaxpr", "call")
@@ -25,7 +25,7 @@ class Var:
 
     aval: Any
     constant: Any = None
-    source: "Op | None" = None
+    source: Op | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ class Graph(NamedTuple):
     """Operations in an order in which they can run."""
 
     inputs: list[Var]
-    ops: list["Op"]
+    ops: list[Op]
     outputs: list[Var]
 
 
@@ -66,7 +66,7 @@ class Op:
         return any("vmap(" in str(eqn.source_info.name_stack) for eqn in (*self.calls, self.eqn))
 
     def scan_layout(self) -> tuple[int, int]:
-        """A scan's counts of constants and carries, by shape, as JAX's names for them change."""
+        """A scan's counts of constants and carries, by shape, as JAX keeps them private."""
 
         def whole(outer: list[Var], inner: list[Var]) -> int:
             return sum(a.shape == b.shape for a, b in zip(outer, inner, strict=True))
@@ -108,7 +108,7 @@ class Walker:
     ) -> list[Var]:
         """Append the jaxpr's operations on these inputs to `ops`, and return its outputs."""
         known = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, value in zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True):
+        for var, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             known[var] = Var(var.aval, value)
             self.saw_placement |= getattr(value, "committed", False)
 

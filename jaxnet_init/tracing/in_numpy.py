@@ -124,7 +124,10 @@ def _broadcast(array: np.ndarray, shape: Any, kept: Any) -> np.ndarray:
 
 def _slice(params: Any, array: np.ndarray) -> np.ndarray:
     steps = params["strides"] or (1,) * array.ndim
-    index: Any = (*map(slice, params["start_indices"], params["limit_indices"], steps), ...)
+    index: Any = (
+        *map(slice, params["start_indices"], params["limit_indices"], steps, strict=True),
+        ...,
+    )
     return array[index]
 
 

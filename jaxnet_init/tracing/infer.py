@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -23,8 +23,6 @@ from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
 from jaxnet_init.tracing.model import Model
 from jaxnet_init.tracing.uses import Use, Uses
 from jaxnet_init.tracing.views import WHOLE, leaf_axes, real, size_of
-
-Answer = TypeVar("Answer")
 
 _HOW_TO_STATE = (
     "state its axes in a rule, as in he_normal(in_axis=0, out_axis=1) or "
@@ -130,7 +128,7 @@ def _fields(own: Sequence[Use], role: str, uses: Uses) -> dict[str, Any]:
     return fields
 
 
-def _agreed(answers: Iterable[Answer]) -> Answer | None:
+def _agreed[Answer](answers: Iterable[Answer]) -> Answer | None:
     first, *rest = answers
     return first if all(answer == first for answer in rest) else None
 

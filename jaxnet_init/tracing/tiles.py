@@ -19,7 +19,7 @@ from jaxnet_init.random.threefry import random_bits
 from jaxnet_init.tracing import in_numpy
 from jaxnet_init.tracing.graph import Op, Var, needed
 
-Known = Mapping[Var, np.ndarray]
+type Known = Mapping[Var, np.ndarray]
 
 _NAMES = (
     "abs add and bitcast_convert_type ceil clamp convert_element_type copy cos div eq erf erf_inv "

@@ -50,8 +50,8 @@ class Use:
     groups: int = 1
     result: View | None = None
     ends: list[Stop] = dataclasses.field(default_factory=list)
-    layer: "Use | None" = None
-    cell: "Use | None" = None
+    layer: Use | None = None
+    cell: Use | None = None
     is_doubtful: bool = False
 
     @property

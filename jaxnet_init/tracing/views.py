@@ -27,8 +27,8 @@ class Piece(NamedTuple):
     is_outer: bool = True
 
 
-Axis = tuple[Piece, ...]
-Span = tuple[Fraction, Fraction]
+type Axis = tuple[Piece, ...]
+type Span = tuple[Fraction, Fraction]
 WHOLE: Span = (Fraction(0), Fraction(1))
 
 
@@ -111,7 +111,7 @@ class Stop(NamedTuple):
 
 
 # The view after an operation that is more than a move, or None to stop there.
-Passage = Callable[[Stop], View | None]
+type Passage = Callable[[Stop], View | None]
 
 
 class Follower:

@@ -17,7 +17,7 @@ from jaxnet_init.core.trees import map_by_path
 from jaxnet_init.noise.alpha import alpha_dropout
 from jaxnet_init.wrappers.frozen import Frozen
 
-Names = tuple[Any, ...]
+type Names = tuple[Any, ...]
 
 
 def _as_partition(value: Any, name: str) -> jax.P:

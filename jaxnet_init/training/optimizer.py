@@ -3,10 +3,11 @@
 import collections
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+lazy import optax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
@@ -17,9 +18,6 @@ from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.paths import is_collection
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import find_in, is_box, map_by_path
-
-if TYPE_CHECKING:
-    import optax
 
 _ORDINARY = Param(())
 
@@ -48,8 +46,6 @@ def decay_mask(spec: Spec, params: Any = None) -> Any:
 
 
 def _table_in(outline: Outline, tree: Any, name: str) -> Table:
-    import optax
-
     def is_hidden(node: Any) -> bool:  # as frozen parameters are, inside `optimizer`
         return isinstance(node, optax.MaskedNode)
 
@@ -68,8 +64,8 @@ def _mask(tree: Any, choose: Callable[[str], bool]) -> Any:
 
 
 def optimizer(
-    spec: Spec, tx: "optax.GradientTransformation"
-) -> "optax.GradientTransformationExtraArgs":
+    spec: Spec, tx: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
     """Wrap an Optax transformation so that it obeys `Frozen`, `Scaled` and `Constrained`.
 
     `tx` never sees frozen parameters: they hold no moments, count toward no norm and stay the same
@@ -85,8 +81,6 @@ def optimizer(
     >>> float(optax.apply_updates(params, updates)["old"])
     1.0
     """
-    import optax
-
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"tx is {checks.brief(tx)}; pass a transformation such as optax.adam(1e-3)")
     outline = Outline.of(spec)

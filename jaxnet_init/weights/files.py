@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import safetensors
 
 from jaxnet_init.base.errors import listing
 from jaxnet_init.base.host import host_buffer
@@ -92,8 +93,6 @@ def _index(path: Path, problems: list[str]) -> list[Tensor]:
 
 class _Safetensors:
     def __init__(self, path: Path) -> None:
-        import safetensors
-
         self.reading = functools.partial(_reading, path, (safetensors.SafetensorError,))
         self.open = functools.cache(lambda: safetensors.safe_open(path, "numpy"))
         self.mapped_bytes = 0

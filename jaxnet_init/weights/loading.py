@@ -24,7 +24,7 @@ from jaxnet_init.weights.torch_layout import LEAVES, gpt2_recipes, torch_recipes
 
 LAYOUTS: dict[str, Layout] = {"flax": flax_recipes, "torch": torch_recipes, "gpt2": gpt2_recipes}
 
-Pieces = Callable[[], Iterator[Piece]]
+type Pieces = Callable[[], Iterator[Piece]]
 
 
 class Loader:

@@ -16,7 +16,7 @@ from jaxnet_init.weights.names import Prefixes
 from jaxnet_init.weights.recipe import Recipe
 from jaxnet_init.weights.sources import Tensor, canonical
 
-Layout = Callable[[Site, Prefixes], Iterable[Recipe]]
+type Layout = Callable[[Site, Prefixes], Iterable[Recipe]]
 
 _MOST_HINTS = 20  # each compares with every name in the source
 

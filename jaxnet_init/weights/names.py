@@ -50,7 +50,7 @@ class Prefixes(NamedTuple):
         """How many indices of a stack the names take."""
         return _places(self.part if self.own is None else self.own)
 
-    def at(self, index: tuple[int, ...] | None) -> "Prefixes":
+    def at(self, index: tuple[int, ...] | None) -> Prefixes:
         """The names for one slice, or with None for a tensor that holds them all."""
 
         def filled(name: str) -> str:

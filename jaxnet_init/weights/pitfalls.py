@@ -27,7 +27,7 @@ FOREIGN_LEAVES: dict[type, tuple[str, str]] = {
 # In the set that describes a signal: PyTorch would hold it channels first. Any other member is the
 # path of a Flatten that left its order unstated.
 _IMAGE = None
-Signal = frozenset[str | None]
+type Signal = frozenset[str | None]
 
 
 def pitfalls(root: Node, loaded: Collection[str]) -> list[str]:

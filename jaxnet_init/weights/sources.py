@@ -60,7 +60,7 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tu
         else:
             try:
                 yield name, _as_array(item, name)
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 yield name, later  # a checkpoint's notes are no fault unless something needs them
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxnet_init as jx
-from tests.support import assert_close, assert_like_torch, normals, scrambled
+from tests.support import assert_close, assert_like_torch, normals, peer, scrambled
 
 X = normals(3, 5, 4)
 MERGES = {
@@ -44,7 +44,7 @@ def test_bidirectional(key, how):
 
 
 def test_a_bidirectional_lstm_is_pytorchs():
-    torch = pytest.importorskip("torch")
+    torch = peer("torch")
     module = torch.nn.LSTM(4, 2, batch_first=True, bidirectional=True, bias=False)
 
     def reference(params, x):

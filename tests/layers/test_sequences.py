@@ -13,6 +13,7 @@ from tests.support import (
     assert_like_flax,
     assert_like_torch,
     normals,
+    peer,
     scrambled,
     with_gradients,
 )
@@ -88,7 +89,7 @@ def test_float16_logits_do_not_overflow(key):
     ],
 )
 def test_recurrent_layers_are_pytorchs(spec, options):
-    torch = pytest.importorskip("torch")
+    torch = peer("torch")
     module = getattr(torch.nn, type(spec).__name__)(8, 5, batch_first=True, **options)
 
     def reference(params, x):

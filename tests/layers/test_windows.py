@@ -10,7 +10,14 @@ from hypothesis import strategies as st
 
 import jaxnet_init as jx
 from jaxnet_init.base.runtime import plainly
-from tests.support import assert_close, assert_like_flax, assert_like_torch, normals, with_gradients
+from tests.support import (
+    assert_close,
+    assert_like_flax,
+    assert_like_torch,
+    normals,
+    peer,
+    with_gradients,
+)
 
 
 @st.composite
@@ -48,7 +55,7 @@ def test_causal_unbatched_and_without_bias():
 
 
 def test_grouped_conv_transpose_is_pytorchs():
-    torch = pytest.importorskip("torch")
+    torch = peer("torch")
 
     def reference(params, x):
         # (tap, in, group × out) to (group × in, out, flipped tap)
@@ -129,7 +136,7 @@ def test_bad_input(key, layer, shape, message):
         jx.apply(net, jx.init(net, key), normals(*shape))
 
 
-@settings(max_examples=12)
+@settings(max_examples=25)
 @given(
     kind=st.sampled_from([jx.Conv, jx.ConvTranspose]),
     window=st.sampled_from([(3,), (2, 3), (1, 2, 2), (70,)]),

@@ -12,7 +12,7 @@ from scipy import integrate
 
 import jaxnet_init as jx
 from jaxnet_init.noise.selu import saturation
-from tests.support import cpu_mesh, cpu_only, normals
+from tests.support import cpu_mesh, cpu_only, normals, peer
 
 ALPHA_PRIME = -1.7580993408473766
 traced = jax.jit(jx.alpha_dropout, static_argnames=("train", "broadcast_dims", "fixed_point"))
@@ -75,7 +75,7 @@ def test_a_legacy_key(key):
 
 
 def test_it_is_pytorchs(key):
-    torch = pytest.importorskip("torch")
+    torch = peer("torch")
     torch.manual_seed(0)
     theirs = torch.nn.functional.alpha_dropout(torch.full((999,), 0.7), 0.3, training=True)
     ours = jx.alpha_dropout(key, np.full(999, 0.7), 0.3)

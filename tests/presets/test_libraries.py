@@ -7,7 +7,7 @@ from flax import linen
 from scipy import stats
 
 import jaxnet_init as jx
-from tests.support import by_path
+from tests.support import by_path, peer
 
 pytestmark = pytest.mark.usefixtures("users_settings")
 
@@ -96,7 +96,7 @@ def loaded(layer, source, layout):
 
 @each_twin
 def test_torch(twins):
-    torch = pytest.importorskip("torch")
+    torch = peer("torch")
     torch.manual_seed(0)
     source = twins[1](torch.nn).state_dict()
     assert_drawn_alike(twins[0], jx.presets.torch(), loaded(twins[0], source, "torch"))
@@ -105,7 +105,7 @@ def test_torch(twins):
 @each_twin
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_keras(twins):
-    keras = pytest.importorskip("keras")
+    keras = peer("keras")
     keras.utils.set_random_seed(0)
     layer, twin, shape = twins[0], twins[2](keras.layers), input_of(twins[0]).shape
     twin.build(*[shape] * (2 if isinstance(layer, jx.MultiHeadAttention) else 1))

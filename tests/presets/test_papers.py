@@ -10,7 +10,7 @@ import jaxnet_init as jx
 from examples.gpt import gpt
 from jaxnet_init import presets
 from jaxnet_init.presets.moments import edge_of_chaos
-from tests.support import assert_close, by_path, normals
+from tests.support import assert_close, by_path, normals, peer
 
 RELU, TANH = jx.Activation("relu"), jx.Activation("tanh")
 
@@ -73,7 +73,7 @@ def test_a_deep_stack_keeps_its_signal(key, preset, activation, square):
 
 
 def test_gpt2_is_transformers(key):
-    library = pytest.importorskip("transformers")
+    library = peer("transformers")
     config = library.GPT2Config(vocab_size=300, n_positions=64, n_embd=128, n_layer=3, n_head=4)
     theirs = {k: v.std().item() for k, v in library.GPT2Model(config).state_dict().items()}
     ours = spreads(gpt(300, 64, 128, 4, 3, 0.0), presets.gpt2(), key)

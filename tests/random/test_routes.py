@@ -22,7 +22,7 @@ AROUND_ROWS_AND_TILES = [0, 1, 1023, 1024, 1025, 16 * 1024 + 1, 512 * 1024, 512 
 
 def by_jax(key, shapes):
     keys = [jx.key_for(key, str(index)) for index in range(len(shapes))]
-    return list(map(jax.random.uniform, keys, shapes))
+    return list(map(jax.random.uniform, keys, shapes, strict=True))
 
 
 @given(st.lists(st.sampled_from(AROUND_ROWS_AND_TILES), max_size=6), st.integers(0, 99))

@@ -1,4 +1,4 @@
-"""Settings of later JAX versions that change its numbers change ours with them."""
+"""Settings that change JAX's numbers change ours with them."""
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,7 @@ SHAPE = (1000, 100)
 )
 def setting(request, users_settings):
     name, value = request.param
-    if (before := jax.config.values.get(name)) is None:
-        pytest.skip(f"this JAX has no {name}")
+    before = jax.config.values[name]
     jax.config.update(name, value)
     yield
     jax.config.update(name, before)

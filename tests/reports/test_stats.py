@@ -59,7 +59,9 @@ def test_every_number_in_execution_order(diagnose, key):
         *((path, [i]) for i in range(2) for path in inner),
         ("head", []),
     ]
-    np.testing.assert_allclose(numbers(report["layers"]), list(map(described, seen, pulled)), 2e-5)
+    np.testing.assert_allclose(
+        numbers(report["layers"]), list(map(described, seen, pulled, strict=True)), 2e-5
+    )
 
     def in_order(tree):
         stack, names = tree["stack"]["body"]["dense_0"], ("kernel", "bias")
@@ -72,7 +74,7 @@ def test_every_number_in_execution_order(diagnose, key):
 
 
 @WAYS
-@settings(max_examples=10)
+@settings(max_examples=15)
 @given(
     st.sampled_from([(1, 3), (7, 5), (8, 2, 700), (24, 9)]),
     st.sampled_from([1e-28, 1e-3, 1.0, 1e30]),

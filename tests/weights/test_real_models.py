@@ -7,9 +7,9 @@ import pytest
 import jaxnet_init as jx
 from examples.distilgpt2 import REPOSITORY, distilgpt2
 from examples.resnet18 import resnet18
-from tests.support import accuracy_in, normals, run, run_python
+from tests.support import accuracy_in, normals, peer, run, run_python
 
-torch = pytest.importorskip("torch")
+torch = peer("torch")
 
 
 def assert_same_logits(ours, theirs):
@@ -50,7 +50,7 @@ def test_a_new_head_learns_on_the_frozen_resnet18():
 
 @pytest.mark.slow
 def test_distilgpt2(key):
-    model = pytest.importorskip("transformers").GPT2LMHeadModel.from_pretrained(REPOSITORY).eval()
+    model = peer("transformers").GPT2LMHeadModel.from_pretrained(REPOSITORY).eval()
     net, ids = distilgpt2(), np.random.default_rng(0).integers(50257, size=(2, 12))
     expected = model(torch.tensor(ids)).logits
     assert net.unused() == [f"transformer.h.{index}.attn.bias" for index in range(6)]
@@ -58,5 +58,5 @@ def test_distilgpt2(key):
         assert_same_logits(jax.jit(jx.apply)(net, jx.init(spec, key), ids), expected)
     prompt = torch.tensor([[29744, 17019, 7686, 389]])  # Deep neural networks are
     written = model.generate(prompt, max_length=20, do_sample=False, pad_token_id=0)[0]
-    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(REPOSITORY)
+    tokenizer = peer("transformers").AutoTokenizer.from_pretrained(REPOSITORY)
     assert run_python("-m", "examples.distilgpt2").strip() == tokenizer.decode(written)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxnet_init as jx
-from tests.support import assert_close, normals, run
+from tests.support import assert_close, normals, peer, run
 
-torch = pytest.importorskip("torch")
+torch = peer("torch")
 nn = torch.nn
 X = normals(2, 5, 4)
 
