@@ -1,12 +1,12 @@
 """Choosing parameters by path, role and layer."""
 
-import fnmatch
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import suggest
 from jaxnet_init.base.values import Value, static
+from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.outline import Site
 from jaxnet_init.core.param import ROLES
 from jaxnet_init.core.spec import Layer
@@ -24,17 +24,12 @@ def _as_layer_class(value: Any, name: str) -> type:
     return value
 
 
-def path_matches(glob: str, path: str) -> bool:
-    """Whether a glob covers the whole path. `*` crosses `/`, and `*/` may stand for nothing."""
-    candidates = (path, f"/{path}") if glob.startswith("*/") else (path,)
-    return glob == path or any(fnmatch.fnmatchcase(each, glob) for each in candidates)
-
-
 class select(Value):
     """The parameters that meet every condition given. A tuple means any of its items.
 
     Attributes:
         path: a glob over the whole path, in which `*` crosses `/`. A glob alone is a selector too.
+            A name that looks like a glob, such as `h[0]`, selects itself.
         role: `"weight"`, `"bias"`, `"scale"`, `"embedding"` or `"statistic"`.
         layer: the class of the layer that declares the parameter, or a base class of it.
 
@@ -48,17 +43,21 @@ class select(Value):
     role: Any = static(default=None, check=_one_or_more(checks.one_of(ROLES)))
     layer: Any = static(default=None, check=_one_or_more(_as_layer_class))
 
-    def matches(self, site: Site) -> bool:
-        """Whether this parameter is selected."""
-        return (
-            _any(self.role, lambda role: role == site.param.role)
-            and _any(self.layer, lambda layer: isinstance(site.layer, layer))
-            and _any(self.path, lambda glob: path_matches(glob, site.path))
+    def _named(self, paths: Paths) -> list[str]:
+        """The paths that `path` covers, whatever their role and layer."""
+        if self.path is None:
+            return list(paths)
+        return [path for glob in _items(self.path) for path in paths.matching(glob)]
+
+    def _admits(self, site: Site) -> bool:
+        """Whether a parameter has the role and the layer."""
+        return (self.role is None or site.param.role in _items(self.role)) and (
+            self.layer is None or isinstance(site.layer, self.layer)
         )
 
 
-def _any(options: Any, test: Callable[[Any], bool]) -> bool:
-    return options is None or any(map(test, options if isinstance(options, tuple) else [options]))
+def _items(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
 def as_selector(value: Any, name: str) -> select:
@@ -82,13 +81,14 @@ def last_matches[Choice](
     rules: Sequence[tuple[select, Choice]], sites: Sequence[Site], name: str
 ) -> dict[str, Choice]:
     """By path, the choice of the last rule that matches. One that matches nothing is an error."""
-    chosen = {}
+    by_path, chosen = {site.path: site for site in sites}, {}
+    paths = Paths(by_path)
     for selector, choice in rules:
-        if not (paths := [site.path for site in sites if selector.matches(site)]):
+        if not (found := [at for at in selector._named(paths) if selector._admits(by_path[at])]):
             raise ValueError(
-                f"{shown(selector)} in {name} matches no parameter; {_repair(selector, sites)}"
+                f"{shown(selector)} in {name} matches no parameter; {_repair(selector, paths)}"
             )
-        chosen.update(dict.fromkeys(paths, choice))
+        chosen.update(dict.fromkeys(found, choice))
     return chosen
 
 
@@ -98,11 +98,10 @@ def shown(selector: select) -> str:
     return repr(selector.path if is_glob else selector)
 
 
-def _repair(selector: select, sites: Sequence[Site]) -> str:
-    paths = [site.path for site in sites]
+def _repair(selector: select, paths: Paths) -> str:
     glob = selector.path if isinstance(selector.path, str) else ""
-    if any(path_matches(glob, path) for path in paths):
+    if paths.matching(glob):
         return "its path does, so check its role and layer"
     wider = [f"{glob}/*", f"*/{glob}", f"*/{glob}/*"] if glob else []
-    fitting = [each for each in wider if any(path_matches(each, path) for path in paths)]
+    fitting = [each for each in wider if paths.matching(each)]
     return f"did you mean {fitting[0]!r}?" if fitting else suggest(glob, paths)

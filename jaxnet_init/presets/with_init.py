@@ -69,18 +69,16 @@ def _drawn_sites(node: Node) -> list[Site]:
 def choose_inits(rules: Any, sites: Sequence[Site], network: Network) -> dict[str, Initializer]:
     """By path, what checked rules choose for the parameters that have no initializer yet."""
     if isinstance(rules, Preset):
-        choices, positions = [rules], {site.path: 0 for site in sites}
+        choices = {site.path: rules for site in sites}
     else:
-        choices = [choice for _, choice in rules]
-        numbered = [(selector, index) for index, (selector, _) in enumerate(rules)]
-        positions = last_matches(numbered, sites, "rules")
-    chooser = functools.cache(lambda position: choices[position]._chooser(network))
+        choices = last_matches(rules, sites, "rules")
+    # Equal presets share one reading of the network, since each layer may have a rule.
+    chooser = functools.cache(lambda preset: preset._chooser(network))
     chosen = {}
     for site in sites:
-        if site.param.init is None and site.path in positions:
-            init = choices[position := positions[site.path]]
-            if isinstance(init, Preset):
-                choose = chooser(position)
+        if site.param.init is None and site.path in choices:
+            if isinstance(init := choices[site.path], Preset):
+                choose = chooser(init)
                 with located(site.path or "Param"):
                     init = checks.optional(as_initializer)(choose(site), "the preset's choice")
             chosen[site.path] = init

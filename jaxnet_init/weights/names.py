@@ -1,14 +1,15 @@
 """From a parameter's path to the prefixes of its tensors in a source."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxnet_init.containers.bidirectional import Bidirectional
 from jaxnet_init.containers.repeat import Repeat
+from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.outline import Node
 from jaxnet_init.core.paths import join
-from jaxnet_init.core.selectors import path_matches
 from jaxnet_init.core.spec import Layer
 from jaxnet_init.weights.sources import canonical
 
@@ -17,19 +18,17 @@ from jaxnet_init.weights.sources import canonical
 _STATED, _IMPLIED = "\0", "\1"
 
 
-class Renames:
-    """The pairs of `rename`. Plain paths are looked up, since there may be one for every layer."""
+# For each path that `rename` reaches, its prefix in the source.
+type Renames = Mapping[str, str]
 
-    def __init__(self, pairs: Sequence[tuple[str, str]]) -> None:
-        self._prefixes = [prefix for _, prefix in pairs]
-        self._positions = {path: position for position, (path, _) in enumerate(pairs)}
-        self._globs = [path for path in self._positions if set(path) & set("*?[")]
 
-    def get(self, path: str) -> str | None:
-        """The prefix of the last pair that matches."""
-        keys = [path, *(glob for glob in self._globs if path_matches(glob, path))]
-        positions = [self._positions[key] for key in keys if key in self._positions]
-        return self._prefixes[max(positions)] if positions else None
+def renames_of(pairs: Sequence[tuple[str, str]], paths: Iterable[str]) -> Renames:
+    """Apply the pairs of `rename` to these paths and to all that lead to them. The last wins."""
+    if not pairs:
+        return {}
+    levels = (itertools.accumulate(path.split("/"), join, initial="") for path in paths)
+    index = Paths(itertools.chain.from_iterable(levels))
+    return {path: prefix for glob, prefix in pairs for path in index.matching(glob)}
 
 
 class Prefixes(NamedTuple):
