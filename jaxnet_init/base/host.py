@@ -23,6 +23,7 @@ _ALIGNMENT = 64
 
 _PAGING_STEP = 2**23
 _STRIP = 16
+_IN_CACHE = 2**17
 
 
 def on_host(*values: Any) -> bool:
@@ -105,3 +106,19 @@ def copy_into(buffer: np.ndarray, values: np.ndarray) -> np.ndarray:
         largest = np.abs(values).max()
         raise ValueError(f"values as large as {largest} overflow {dtype}; use a wider dtype")
     return buffer
+
+
+def all_finite(array: np.ndarray | jax.Array) -> bool:
+    """Whether it holds no NaN and no infinity. A traced array cannot be inspected, and passes."""
+    if isinstance(array, jax.core.Tracer) or not jnp.issubdtype(array.dtype, jnp.inexact):
+        return True
+    if isinstance(array, jax.Array) and not on_host(array):
+        with jax.ensure_compile_time_eval():
+            return bool(jax.device_get(jnp.isfinite(array).all()))
+    flat = np.ravel(np.asarray(array), order="K")
+    blocks = (flat[start : start + _IN_CACHE] for start in range(0, flat.size, _IN_CACHE))
+    if flat.itemsize != 2:
+        return all(np.isfinite(block).all() for block in blocks)
+    # NumPy tests half precision one element at a time. Without its sign, a larger pattern is NaN.
+    infinity = np.array(np.inf, flat.dtype).view(np.uint16)
+    return all((block.view(np.uint16) & 0x7FFF).max() < infinity for block in blocks)

@@ -49,6 +49,11 @@ class Value:
     _fields: ClassVar[tuple[dataclasses.Field[Any], ...]]
     _leaf_names: ClassVar[tuple[str, ...]]
     _static_names: ClassVar[tuple[str, ...]]
+    _keywords: ClassVar[frozenset[str]]
+
+    # The keyword-only arguments that were passed, or all the fields of a config; None if not known.
+    # It has no part in equality.
+    _stated: frozenset[str] | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -63,6 +68,7 @@ class Value:
         cls._fields = tuple(sorted(dataclasses.fields(cls), key=lambda f: bool(f.kw_only)))
         cls._leaf_names = tuple(f.name for f in cls._fields if "leaf" in f.metadata)
         cls._static_names = tuple(f.name for f in cls._fields if "leaf" not in f.metadata)
+        cls._keywords = frozenset(f.name for f in cls._fields if f.kw_only)
         jax.tree_util.register_pytree_with_keys(
             cls, _flatten_with_keys, functools.partial(_unflatten, cls), _flatten
         )
@@ -85,13 +91,19 @@ class Value:
             known = ", ".join(field.name for field in self._fields)
             raise TypeError(f"{self._title()} has no field {min(unknown)!r}; its fields: {known}")
         changed = self._unchecked(**changes)
+        if self._stated is not None:
+            vars(changed)["_stated"] = self._stated | self._keywords.intersection(changes)
         changed.__post_init__()
         return changed
 
+    def _leaves_out(self, name: str) -> bool:
+        """Whether this setting is known to have been left unsaid."""
+        return self._stated is not None and name not in self._stated
+
     @functools.cached_property
-    def _statics(self) -> _Statics:
+    def _statics(self) -> Statics:
         """Kept, since every jitted call that takes this value asks for them."""
-        return _Statics(self)
+        return Statics(self)
 
     @classmethod
     def _from_fields(cls, fields: Mapping[str, Any]) -> Self:
@@ -101,12 +113,13 @@ class Value:
             factory = field.default_factory
             default = field.default if factory is dataclasses.MISSING else factory()
             vars(value)[field.name] = fields.get(field.name, default)
+        vars(value)["_stated"] = frozenset(fields)
         value.__post_init__()
         return value
 
     def _unchecked(self, **changes: Any) -> Self:
         changed = object.__new__(type(self))
-        vars(changed).update({f.name: getattr(self, f.name) for f in self._fields}, **changes)
+        vars(changed).update(self.__getstate__(), **changes)
         return changed
 
     def _title(self) -> str:
@@ -139,7 +152,9 @@ class Value:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what is only cached."""
-        return {field.name: getattr(self, field.name) for field in self._fields}
+        state = {field.name: getattr(self, field.name) for field in self._fields}
+        state["_stated"] = self._stated
+        return state
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and _fingerprint(self) == _fingerprint(other)
@@ -162,6 +177,7 @@ def _explaining(construct: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(construct)
     def init(self: Value, *args: Any, **kwargs: Any) -> None:
+        vars(self)["_stated"] = self._keywords.intersection(kwargs)
         try:
             construct(self, *args, **kwargs)
         except TypeError:
@@ -212,15 +228,16 @@ def _fingerprint(value: Any) -> Hashable:
     return (type(value), value)
 
 
-class _Statics:
+class Statics:
     """A value's static fields in a treedef. Its class is compared too, or `jit` mixes up twins."""
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: Value, *more: Hashable) -> None:
         self.values = tuple(getattr(value, name) for name in value._static_names)
-        self.fingerprint = (type(value), _fingerprint(self.values))
+        self.stated = value._stated
+        self.fingerprint = (type(value), _fingerprint(self.values), more)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Statics) and self.fingerprint == other.fingerprint
+        return isinstance(other, Statics) and self.fingerprint == other.fingerprint
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
@@ -229,20 +246,21 @@ class _Statics:
         return repr(self.values)
 
 
-def _flatten(value: Value) -> tuple[list[Any], _Statics]:
+def _flatten(value: Value) -> tuple[list[Any], Statics]:
     return [getattr(value, name) for name in value._leaf_names], value._statics
 
 
-def _flatten_with_keys(value: Value) -> tuple[list[tuple[Any, Any]], _Statics]:
+def _flatten_with_keys(value: Value) -> tuple[list[tuple[Any, Any]], Statics]:
     leaves, statics = _flatten(value)
     return list(zip(map(jax.tree_util.GetAttrKey, value._leaf_names), leaves, strict=True)), statics
 
 
-def _unflatten(cls: type[Value], statics: _Statics, leaves: Iterable[Any]) -> Value:
+def _unflatten(cls: type[Value], statics: Statics, leaves: Iterable[Any]) -> Value:
     # No constructor runs: leaves may be tracers, axes, shardings or None.
     value = object.__new__(cls)
     names = (*cls._static_names, *cls._leaf_names)
-    vars(value).update(zip(names, (*statics.values, *leaves), strict=True), _statics=statics)
+    fields = zip(names, (*statics.values, *leaves), strict=True)
+    vars(value).update(fields, _statics=statics, _stated=statics.stated)
     return value
 
 

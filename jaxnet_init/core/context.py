@@ -9,7 +9,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxnet_init.base.errors import located, suggest
 from jaxnet_init.core.masks import Mask
-from jaxnet_init.core.outline import Node
+from jaxnet_init.core.outline import InputChecks, Node
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import join
 from jaxnet_init.core.trees import map_by_path
@@ -60,6 +60,7 @@ class Context:
     effects: Effects = dataclasses.field(default_factory=Effects)
     _observer: Observer | None = None
     _in_loop: bool = False
+    _input_checks: InputChecks = frozendict()
 
     @property
     def path(self) -> str:
@@ -81,6 +82,8 @@ class Context:
         """Run a node and take on its effects. Every forward pass goes through here."""
         inner = self.replace(_node=node, effects=Effects(self.mask))
         with located(node.place):
+            if node.path in self._input_checks and not node.wrappers:
+                self._input_checks[node.path](x)
             output = node.spec.forward(params, x, inner)
         self.absorb(inner.effects)
         if self._observer is None:

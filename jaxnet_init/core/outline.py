@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -19,6 +19,9 @@ type Table = dict[str, Param]
 
 # How far a walk settles initializers: not at all, by name, or with weight files opened.
 type Inits = Literal["ignored", "named", "loaded"]
+
+# By a layer's path, a function that raises if the layer's input would be misread.
+type InputChecks = Mapping[str, Callable[[jax.Array], None]]
 
 
 class Site(NamedTuple):
@@ -83,6 +86,10 @@ class Outline:
             if (tie := param.tie) is not None:
                 with located(path):
                     self._sources[path] = ties.find_source(path, param, tie, self.params), tie
+        kinds = {type(node.spec): None for node in self.root.descendants() if node.wrappers}
+        self.input_checks: InputChecks = {
+            path: check for kind in kinds for path, check in kind._review(self.root, inits).items()
+        }
 
     @classmethod
     def of(cls, spec: Spec) -> Outline:
@@ -92,7 +99,8 @@ class Outline:
         if "_outline" not in vars(spec):
             if not is_eager():  # a wrapper's edit may have left tracers in it
                 return cls(spec)
-            vars(spec)["_outline"] = cls(spec)
+            # Of a copy, since a circle of references would keep a checkpoint in memory.
+            vars(spec)["_outline"] = cls(spec._unchecked())
         return vars(spec)["_outline"]
 
     def stored_sites(self) -> list[Site]:

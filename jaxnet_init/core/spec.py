@@ -13,7 +13,7 @@ from jaxnet_init.core.paths import as_name, check_nesting, is_collection, items_
 
 if TYPE_CHECKING:
     from jaxnet_init.core.context import Context
-    from jaxnet_init.core.outline import Inits, Node
+    from jaxnet_init.core.outline import Inits, InputChecks, Node
 
 # A Param, a Layer, a Wrapper, or a dict, list or tuple of specs.
 Spec = Any
@@ -166,6 +166,11 @@ class Wrapper(_Module):
     def _with_inits(self, inner: Node, inits: Inits) -> dict[str, Param]:
         """The table to `edit`, with initializers chosen. Running a spec never pays for this."""
         return inner.table
+
+    @classmethod
+    def _review(cls, root: Node, inits: Inits) -> InputChecks:
+        """Look over a whole spec that holds such wrappers. Return what only inputs can settle."""
+        return {}
 
     def forward(self, params: Any, x: Any, ctx: Context) -> Any:
         """Run the wrapped layer. Call this through `super()` with whatever you change."""

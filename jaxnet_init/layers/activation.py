@@ -25,6 +25,7 @@ _FROM_JAX = (
 ACTIVATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jax.nn, name) for name in _FROM_JAX.split()},
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
 }
 
 
@@ -48,7 +49,7 @@ def _as_slope_init(value: Any, name: str) -> Initializer:
 class Activation(Layer):
     """Apply a function, or one of `jax.nn`'s by name.
 
-    `"gelu"` is the tanh form, as in Flax; `"gelu_exact"` is PyTorch's.
+    `"gelu"` is the tanh form, as in Flax. `"gelu_tanh"` says so, and `"gelu_exact"` is PyTorch's.
 
     >>> jx.apply(jx.Activation("relu"), {}, jnp.array([-1.0, 2.0])).tolist()
     [0.0, 2.0]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -15,9 +16,11 @@ lazy import safetensors
 
 from jaxnet_init.base.errors import listing
 from jaxnet_init.base.host import host_buffer
+from jaxnet_init.weights.folders import PICKLES, weight_files
 from jaxnet_init.weights.sources import Tensor
 
-_PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
+# A pickle's protocol, which a safetensors header does not follow, or the archive of `torch.save`.
+_PICKLED = re.compile(rb"\x80[\x02-\x05](?!.{6}\{)|PK.*data\.pkl", re.DOTALL)
 _DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 # A mapped file's pages count as the process's own until it is closed.
@@ -26,30 +29,50 @@ _CHUNK = 2**17
 
 
 def tensors_in_file(name: str, problems: list[str]) -> list[Tensor]:
-    """List a file's tensors. Shards that cannot be read are added to `problems`."""
+    """List a file's or a folder's tensors. Shards that cannot be read are added to `problems`."""
     path = Path(name).expanduser()
-    return _index(path, problems) if path.suffix.lower() == ".json" else _one_file(path)
+    return [
+        tensor
+        for file in (weight_files(path) if path.is_dir() else [path])
+        for tensor in (
+            _index(file, problems) if file.suffix.lower() == ".json" else _one_file(file)
+        )
+    ]
 
 
 def _one_file(path: Path) -> list[Tensor]:
     suffix = path.suffix.lower()
-    if suffix in _PICKLES:
-        raise ValueError(
-            f"{str(path)!r} is a pickle, which can run code when read; convert it to .safetensors, "
-            "or pass torch.load(file, weights_only=True)"
-        )
+    if suffix in PICKLES:
+        raise _pickle_error(path)
+    _require(path)
     if suffix not in (".safetensors", ".npz"):
         raise ValueError(
             f"{str(path)!r} is of no known kind; "
-            "name a .safetensors, .safetensors.index.json or .npz file"
+            "name a model's folder, or a .safetensors, .safetensors.index.json or .npz file"
         )
-    _require(path)
     return _npz(path) if suffix == ".npz" else _Safetensors(path).tensors()
+
+
+def _pickle_error(path: Path) -> ValueError:
+    return ValueError(
+        f"{str(path)!r} is a pickle, which can run code when read; convert it to .safetensors, "
+        "or pass torch.load(file, weights_only=True)"
+    )
 
 
 def _require(path: Path) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {str(path)!r}; check the name, or download it")
+    if _start_of(path).startswith(b"version https://git-lfs"):
+        raise ValueError(
+            f"{str(path)!r} is a Git LFS pointer, not the file that it stands for; "
+            "run `git lfs pull` in its folder, or download the file itself"
+        )
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)
 
 
 @contextlib.contextmanager
@@ -57,9 +80,11 @@ def _reading(path: Path, kinds: tuple[type[Exception], ...] = _DAMAGE) -> Iterat
     try:
         yield
     except kinds as error:
+        if _PICKLED.match(_start_of(path)):
+            raise _pickle_error(path) from error
         raise ValueError(
-            f"{str(path)!r} is truncated, damaged or not a {path.suffix} file at all, such as a "
-            f"pickle ({error}); download or save it again"
+            f"{str(path)!r} is truncated, damaged or not a {path.suffix} file at all ({error}); "
+            "download or save it again"
         ) from error
 
 

@@ -2,24 +2,27 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
 from jaxnet_init.base.checks import is_concrete
+from jaxnet_init.base.errors import listing
 from jaxnet_init.base.values import HeldPath
 from jaxnet_init.core import ties
 from jaxnet_init.core.outline import Node, Site, walk
 from jaxnet_init.core.paths import join
 from jaxnet_init.initializers.given import Piece
+from jaxnet_init.layers.attention import MultiHeadAttention
+from jaxnet_init.layers.normalization import GroupNorm, LayerNorm, RMSNorm
 from jaxnet_init.weights.files import tensors_in_file
 from jaxnet_init.weights.flax_layout import flax_recipes
+from jaxnet_init.weights.leftovers import continuing, covering_globs
 from jaxnet_init.weights.matching import Catalogue, Layout, Match
-from jaxnet_init.weights.names import Prefixes, Renames, dotted, prefixes_of
-from jaxnet_init.weights.pitfalls import FOREIGN_LEAVES, pitfalls
+from jaxnet_init.weights.names import Prefixes, dotted, prefixes_of, renames_of
+from jaxnet_init.weights.pitfalls import Pitfalls
 from jaxnet_init.weights.recipe import Recipe
-from jaxnet_init.weights.sources import tensors_in
+from jaxnet_init.weights.sources import Source, canonical, tensors_in
 from jaxnet_init.weights.torch_layout import LEAVES, gpt2_recipes, torch_recipes
 
 LAYOUTS: dict[str, Layout] = {"flax": flax_recipes, "torch": torch_recipes, "gpt2": gpt2_recipes}
@@ -27,38 +30,60 @@ LAYOUTS: dict[str, Layout] = {"flax": flax_recipes, "torch": torch_recipes, "gpt
 type Pieces = Callable[[], Iterator[Piece]]
 
 
+# Leaves that show the source's layer to be another, and what that one is.
+_FOREIGN_LEAVES: dict[type, tuple[tuple[str, ...], str]] = {
+    MultiHeadAttention: (
+        ("bias_k",),
+        "attention with add_bias_kv, which needs a layer of your own",
+    ),
+    RMSNorm: (("bias", "beta"), "a LayerNorm; use that"),
+    LayerNorm: (("running_mean",), "a BatchNorm; use that"),
+    GroupNorm: (("running_mean",), "a BatchNorm; use that"),
+}
+
+
 class Loader:
-    """For every parameter, where its values are."""
+    """Where the values are for each of `sites`, which come with their layouts."""
 
     def __init__(
-        self, root: Node, source: Any, sites: Sequence[tuple[Site, str]], renames: Renames
+        self,
+        root: Node,
+        source: Source,
+        sites: Sequence[tuple[Site, str]],
+        rename: Sequence[tuple[str, str]],
+        ignore: Sequence[str],
     ) -> None:
+        layers = {layer_path(site): (site, layout) for site, layout in sites}.values()
+        dropped = [(*each, layout) for site, layout in layers for each in _dropped_leaves(site)]
+        paths = [*root.table, *(site.path for site, _, _ in dropped)]
+        self._root, self._renames = root, renames_of(rename, paths)
+
         problems: list[str] = []
-        is_file = isinstance(source, HeldPath)
-        tensors = tensors_in_file(source.path, problems) if is_file else tensors_in(source)
-        self.catalogue = Catalogue(tensors, problems)
-        self._root, self._renames = root, renames
-        from_torch = {_layer_path(site) for site, layout in sites if layout != "flax"}
+        tensors = (
+            tensors_in_file(source.path, problems)
+            if isinstance(source, HeldPath)
+            else tensors_in(source)
+        )
+        self.catalogue = Catalogue(tensors, problems, canonical(self._renames.get("", "")))
+        self.catalogue.ignore(ignore)
+        from_torch = torch_layers(sites)
         self._layouts = LAYOUTS | ({"flax": _flax_among_torch} if from_torch else {})
         self._pieces: dict[str, Pieces] = {}
 
-        stored = [(site, layout) for site, layout in sites if site.param.tie is None]
         twins = self._twins(sites)
-        for site, layout in stored:
-            self._claim(site, self._find(site, layout), twins.get(site.path, []))
-        for site, layout in {_layer_path(site): (site, layout) for site, layout in sites}.values():
-            self._refuse_dropped_leaves(site, layout)
+        for site, layout in sites:
+            if site.param.tie is None:
+                self._claim(site, self._find(site, layout), twins.get(site.path, []))
+        for each in dropped:
+            self._refuse_dropped_leaf(*each)
+        for site, _ in layers:
             self._refuse_another_layer(site)
-        problems += pitfalls(root, from_torch)
+        self._refuse_a_larger_source(sites)
+        problems += Pitfalls(root, from_torch, [""]).problems
 
     def checked(self) -> dict[str, Pieces]:
         """By path, a function that reads the values; or one error with every problem."""
-        if problems := self.catalogue.problems:
-            raise ValueError(
-                "the source does not fit the spec:"
-                + "".join(f"\n  - {problem}" for problem in problems)
-                + "\nUse rename= to point a layer at its tensors, or skip= to draw it instead"
-            )
+        refuse(self.catalogue.problems)
         return self._pieces
 
     def _find(self, site: Site, layout: str) -> Match:
@@ -82,50 +107,90 @@ class Loader:
         copies = [(site, match), *twins] if self.catalogue.has(match) or not twins else twins
         for copy in copies:
             self.catalogue.claim(*copy)
-        self._pieces[site.path] = functools.partial(self._read, copies)
+        self._pieces[site.path] = functools.partial(_read, self.catalogue, copies)
 
-    def _read(self, copies: list[tuple[Site, Match]]) -> Iterator[Piece]:
-        def oriented(site: Site, match: Match) -> Iterator[Piece]:
-            turn = site.param.tie is not None and site.param.tie.transpose
-            pieces = self.catalogue.pieces(match)
-            return ((index, a.swapaxes(-1, -2)) for index, a in pieces) if turn else pieces
-
-        for twin in copies[1:]:
-            for (_, a), (_, b) in zip(oriented(*copies[0]), oriented(*twin), strict=True):
-                if is_concrete(a) and is_concrete(b) and not np.array_equal(a, b):
-                    raise ValueError(
-                        f"the source has other values for {twin[0].path}, which is tied to it; "
-                        "take jx.Tied out of the spec"
-                    )
-            del a, b
-        yield from oriented(*copies[0])
-
-    def _refuse_dropped_leaves(self, site: Site, layout: str) -> None:
-        """Note a bias or a scale that the source has and the layer was told to leave out."""
-        for option in ("use_bias", "use_scale"):
-            if site.layer is None or getattr(site.layer, option, True):
-                continue
-            stack, fuller = site.param.shape[: site.param.stacked], {option: True}
-            for extra in walk(site.layer._unchecked(**fuller)).sites():
-                path, param = join(_layer_path(site), extra.path), extra.param
-                param = param._unchecked(shape=(*stack, *param.shape), stacked=len(stack))
-                match = self._find(extra._replace(path=path, param=param), layout)
-                free = [name for name, _ in match.needs() if name not in self.catalogue.used]
-                if path not in self._root.table and free and self.catalogue.has(match):
-                    self.catalogue.problems.append(
-                        f"the source has {free[0]!r}, but the spec no {path}; pass {option}=True"
-                    )
+    def _refuse_dropped_leaf(self, site: Site, option: str, layout: str) -> None:
+        match = self._find(site, layout)
+        free = [name for name, _ in match.needs() if self.catalogue.is_left_over(name)]
+        if site.path not in self._root.table and free and self.catalogue.has(match):
+            self.catalogue.problems.append(
+                f"the source has {free[0]!r}, but the spec no {site.path}; pass {option}=True"
+            )
 
     def _refuse_another_layer(self, site: Site) -> None:
-        if foreign := FOREIGN_LEAVES.get(type(site.layer)):
-            names = prefixes_of(self._root, site.path, self._renames)
-            name = dotted(names.at((0,) * site.param.stacked).layer, foreign[0])
-            if name in self.catalogue.tensors and name not in self.catalogue.used:
-                self.catalogue.problems.append(f"the source has {name!r}, so it is {foreign[1]}")
+        if foreign := _FOREIGN_LEAVES.get(type(site.layer)):
+            names = prefixes_of(self._root, site.path, self._renames).at((0,) * site.param.stacked)
+            for name in (dotted(names.layer, leaf) for leaf in foreign[0]):
+                if self.catalogue.is_left_over(name):
+                    self.catalogue.problems.append(
+                        f"the source has {name!r}, so it is {foreign[1]}"
+                    )
+
+    def _refuse_a_larger_source(self, sites: Sequence[tuple[Site, str]]) -> None:
+        catalogue, loaded = self.catalogue, {site.path for site, _ in sites}
+        layouts = {layout for _, layout in sites}
+        skipped = {
+            name
+            for site in self._root.sites()
+            if site.path not in loaded
+            for layout in layouts
+            for name, _ in self._find(site, layout).needs()
+        }
+        left = (n for n in catalogue.tensors if catalogue.is_left_over(n) and n not in skipped)
+        if names := continuing(left, catalogue.used, catalogue.shape_of, catalogue.root):
+            catalogue.problems.append(
+                f"the source goes on where the spec ends, with {listing(names)}; add those layers "
+                f"to the spec, or pass ignore=[{listing(covering_globs(names, catalogue.used))}] "
+                "to leave them out"
+            )
 
 
-def _layer_path(site: Site) -> str:
+def refuse(problems: Collection[str]) -> None:
+    """Raise one error with every problem, if there is any."""
+    if problems:
+        raise ValueError(
+            "the source does not fit the spec:"
+            + "".join(f"\n  - {problem}" for problem in problems)
+            + "\nUse rename= to point a layer at its tensors, or skip= to draw it instead"
+        )
+
+
+def layer_path(site: Site) -> str:
+    """The path of the layer that declares a parameter."""
     return site.path.removesuffix(site.name).removesuffix("/")
+
+
+def torch_layers(sites: Sequence[tuple[Site, str]]) -> dict[str, str]:
+    """By path, the layout of each layer that takes PyTorch's weights."""
+    return {layer_path(site): layout for site, layout in sites if layout != "flax"}
+
+
+def _read(catalogue: Catalogue, copies: list[tuple[Site, Match]]) -> Iterator[Piece]:
+    def oriented(site: Site, match: Match) -> Iterator[Piece]:
+        turn = site.param.tie is not None and site.param.tie.transpose
+        pieces = catalogue.pieces(match)
+        return ((index, a.swapaxes(-1, -2)) for index, a in pieces) if turn else pieces
+
+    for twin in copies[1:]:
+        for (_, a), (_, b) in zip(oriented(*copies[0]), oriented(*twin), strict=True):
+            if is_concrete(a) and is_concrete(b) and not np.array_equal(a, b):
+                raise ValueError(
+                    f"the source has other values for {twin[0].path}, which is tied to it; "
+                    "take jx.Tied out of the spec"
+                )
+        del a, b
+    yield from oriented(*copies[0])
+
+
+def _dropped_leaves(site: Site) -> Iterator[tuple[Site, str]]:
+    """Each leaf that this parameter's layer would have with an option on, and that option."""
+    for option in ("use_bias", "use_scale"):
+        if site.layer is None or getattr(site.layer, option, True):
+            continue
+        stack, fuller = site.param.shape[: site.param.stacked], {option: True}
+        for extra in walk(site.layer._unchecked(**fuller)).sites():
+            param = extra.param._unchecked(shape=(*stack, *extra.param.shape), stacked=len(stack))
+            yield extra._replace(path=join(layer_path(site), extra.path), param=param), option
 
 
 def _flax_among_torch(site: Site, names: Prefixes) -> Iterator[Recipe]:

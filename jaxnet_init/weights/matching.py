@@ -1,18 +1,23 @@
 """Find every parameter's tensors in a source, and all that is wrong, before any value is read."""
 
+import collections
 import difflib
 import functools
+import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet_init.base.errors import listing
+from jaxnet_init.base.errors import listing, suggest
+from jaxnet_init.base.host import all_finite
+from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.outline import Site
 from jaxnet_init.initializers.given import Piece
 from jaxnet_init.initializers.target import Shape
-from jaxnet_init.weights.names import Prefixes
+from jaxnet_init.weights.names import Prefixes, dotted
 from jaxnet_init.weights.recipe import Recipe
 from jaxnet_init.weights.sources import Tensor, canonical
 
@@ -37,10 +42,13 @@ class Match(NamedTuple):
 class Catalogue:
     """A source's tensors, which of them are spoken for, and the problems found so far."""
 
-    def __init__(self, tensors: Iterable[Tensor], problems: list[str]) -> None:
+    def __init__(self, tensors: Iterable[Tensor], problems: list[str], root: str) -> None:
+        """`root` is the prefix that `rename` gives the whole spec."""
         self.tensors: dict[str, Tensor] = {}
-        self.used: set[str] = set()
-        self.problems = problems
+        self.used: dict[str, Shape] = {}
+        self.problems, self.root = problems, root.strip(".")
+        self._ignored: set[str] = set()
+        self._prefixes_named: set[tuple[str, ...]] = set()
         for tensor in tensors:
             if (first := self.tensors.setdefault(canonical(tensor.name), tensor)) is not tensor:
                 problems.append(f"{first.name!r} and {tensor.name!r} are the same name; drop one")
@@ -64,13 +72,33 @@ class Catalogue:
 
     def claim(self, site: Site, match: Match) -> None:
         """Mark a match's tensors as used, and note what is wrong with them."""
-        self.used.update(name for name, _ in match.needs())
-        if missing := [name for name, _ in match.needs() if name not in self.tensors]:
-            hint = self._hint(missing[0]) if len(self.problems) < _MOST_HINTS else ""
-            self.problems.append(f"{site.path} needs {listing(missing)}, which is missing{hint}")
         for name, shape in match.needs():
-            if name in self.tensors and (fault := _fault(self.tensors[name], shape)):
-                self.problems.append(f"{site.path} {fault}")
+            if name in self.tensors:
+                self.used[name] = _without_leading_ones(shape)
+                if fault := _fault(self.tensors[name], shape):
+                    self.problems.append(f"{site.path} {fault}")
+        missing = [name for name, _ in match.needs() if name not in self.tensors]
+        if missing and (hint := self._hint(missing[0])) is not None:
+            self.problems.append(f"{site.path} needs {listing(missing)}, which is missing{hint}")
+
+    def ignore(self, globs: Iterable[str]) -> None:
+        """Let the tensors that these globs cover be left over."""
+        names = {name.replace(".", "/"): name for name in self.tensors}
+        paths = Paths(names)
+        for glob in globs:
+            if not (found := paths.matching(glob.replace(".", "/"))):
+                repair = suggest(canonical(glob), self.tensors)
+                self.problems.append(f"{glob!r} in ignore matches no tensor; {repair}")
+            self._ignored.update(names[path] for path in found)
+
+    def is_left_over(self, name: str) -> bool:
+        """Whether the source has this tensor, and it is neither claimed nor ignored."""
+        return name in self.tensors and name not in self.used and name not in self._ignored
+
+    def shape_of(self, name: str) -> Shape:
+        """A tensor's shape without leading axes of 1. A lazy mapping's item is read for it."""
+        tensor = self.tensors[name]
+        return _without_leading_ones(tensor.read().shape if tensor.shape is None else tensor.shape)
 
     def unused(self) -> list[str]:
         """The names that nothing claimed."""
@@ -90,37 +118,70 @@ class Catalogue:
         # A lazy mapping told nothing before, and a file may have changed since.
         if fault := _fault(tensor._replace(shape=array.shape, dtype=array.dtype), shape):
             raise ValueError(f"it {fault}")
-        return array
+        if not all_finite(array):
+            raise ValueError(
+                f"{tensor.name!r} in the source holds NaN or infinity; "
+                "load an earlier checkpoint, or draw this parameter with skip="
+            )
+        return array if array.shape == shape else array.reshape(shape)
 
     def _share_present(self, recipe: Recipe) -> float:
         return sum(name in self.tensors for name in recipe.needs) / len(recipe.needs)
 
-    def _hint(self, wanted: str) -> str:
-        if prefix := self._prefixes.get(wanted):
-            return (
-                f"; the source has it under the prefix {prefix + '.'!r}, "
-                f"so pass rename={{'': {prefix!r}}}"
-            )
+    def _hint(self, wanted: str) -> str | None:
+        """Where a missing tensor may be, or None if an earlier problem has said just that."""
+        prefixes = tuple(
+            p for p in self._prefixes.get(wanted, ()) if f"{p}.{wanted}" not in self.used
+        )
+        if prefixes in self._prefixes_named:
+            return None
+        if prefixes:
+            self._prefixes_named.add(prefixes)
+            return _under(prefixes, self.root)
+        if len(self.problems) >= _MOST_HINTS:
+            return ""
         free = [name for name in self.tensors if name not in self.used]
         near = difflib.get_close_matches(wanted, free, n=1)
         return f"; the nearest is {self.tensors[near[0]].name!r}" if near else ""
 
     @functools.cached_property
-    def _prefixes(self) -> dict[str, str]:
-        """By each ending of a name, what comes before it."""
-        cuts = ((name, at) for name in self.tensors for at in range(len(name)) if name[at] == ".")
-        return {name[at + 1 :]: name[:at] for name, at in cuts}
+    def _prefixes(self) -> dict[str, list[str]]:
+        """By each ending of a name, all that comes before it."""
+        prefixes = collections.defaultdict(list)
+        for name in self.tensors:
+            for at in (at for at, letter in enumerate(name) if letter == "."):
+                prefixes[name[at + 1 :]].append(name[:at])
+        return prefixes
+
+
+def _under(prefixes: tuple[str, ...], root: str) -> str:
+    repair = f"rename={{'': {dotted(prefixes[0], root)!r}}}"
+    if len(prefixes) > 1:
+        return (
+            f"; the source has it under each of the keys {listing(prefixes)}, as a training "
+            f"checkpoint may, so choose one, as in {repair}"
+        )
+    return (
+        "; like a training checkpoint or a wrapped model, the source keeps its weights under the "
+        f"prefix {prefixes[0] + '.'!r}, so pass {repair}"
+    )
+
+
+def _without_leading_ones(shape: Shape) -> Shape:
+    return tuple(itertools.dropwhile(lambda size: size == 1, shape))
 
 
 def _fault(tensor: Tensor, shape: Shape) -> str | None:
     if tensor.shape is None:
         return None
-    if tensor.shape != shape:
+    # A table or a token is often stored with leading axes of 1, ready to broadcast over a batch.
+    if tensor.shape != (1,) * (len(tensor.shape) - len(shape)) + shape:
         repair = "check the layout" if tensor.shape == shape[::-1] else "fix the spec, or skip it"
         return f"needs {tensor.name!r} as {shape}, but it is {tensor.shape}; {repair}"
     dtype = tensor.dtype
     if isinstance(dtype, str):  # as safetensors names it
-        is_quantised = dtype in ("I8", "U8") or dtype.startswith(("F8", "F6", "F4"))
+        dtype = re.sub(r"^F([468])(?!\d)", r"float\1", dtype)
+        is_quantised = dtype in ("I8", "U8") or dtype.startswith("float")
     elif dtype.kind in "OSU" or dtype.type is np.void:
         return f"needs numbers, but {tensor.name!r} holds {dtype}, or a pickle; save it as floats"
     else:

@@ -1,21 +1,26 @@
 """A spec whose parameters come from a trained model."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, suggest
-from jaxnet_init.base.values import HeldPath, leaf, static
-from jaxnet_init.core.outline import Inits, Node, Site, Table, walk
-from jaxnet_init.core.selectors import as_selectors, by_selector, last_matches, path_matches
+from jaxnet_init.base.values import HeldPath, Statics, leaf, static
+from jaxnet_init.core.globs import Paths
+from jaxnet_init.core.outline import Inits, InputChecks, Node, Site, Table, walk
+from jaxnet_init.core.paths import join
+from jaxnet_init.core.selectors import as_selectors, by_selector, last_matches
 from jaxnet_init.core.spec import Wrapper
 from jaxnet_init.initializers.given import Given, Piece
 from jaxnet_init.initializers.target import Target
-from jaxnet_init.weights.loading import LAYOUTS, Loader, Pieces
-from jaxnet_init.weights.names import Renames
-from jaxnet_init.weights.sources import as_source
+from jaxnet_init.layers.pooling import Flatten
+from jaxnet_init.weights.loading import LAYOUTS, Loader, Pieces, refuse, torch_layers
+from jaxnet_init.weights.pitfalls import Pitfalls
+from jaxnet_init.weights.sources import Source, as_source
 
 _layout_name = checks.one_of(LAYOUTS)
+_as_globs = checks.one_or_several(checks.text)
 
 
 def _as_layout(value: Any, name: str) -> Any:
@@ -46,12 +51,14 @@ class Pretrained(Wrapper):
     Then they read one tensor at a time. Nothing else opens it.
 
     Attributes:
-        source: a mapping of arrays or PyTorch tensors, flat or nested; or the name of a
-            `.safetensors` file, a `.safetensors.index.json` or an `.npz` file.
+        source: a mapping of arrays or PyTorch tensors, flat or nested; or the name of a model's
+            folder, a `.safetensors` file, a `.safetensors.index.json` or an `.npz` file.
         layout: `"flax"`, `"torch"`, `"gpt2"`, or `{selector: layout}`.
         rename: `{a layer's path or a glob: its prefix in the source}`. The root's path is `""`. In
             a prefix, a leading `*` is the enclosing layer's, and `{}` the index in a `Repeat`.
         skip: selectors for what is drawn instead.
+        ignore: globs of the source's tensors that may be left over. Without it, more layers,
+            slices or directions than the spec has are an error.
 
     >>> source = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.zeros(1)}
     >>> spec = jx.Pretrained(jx.Dense(2, 1), source, layout="torch", rename={"": "fc"})
@@ -59,17 +66,18 @@ class Pretrained(Wrapper):
     [[1.0], [2.0]]
     """
 
-    source: Any = leaf(check=as_source)
+    source: Source = leaf(check=as_source)
     layout: Any = static(check=_as_layout, kw_only=True)
     rename: Any = static(default=None, check=checks.pairs(checks.text, checks.text), kw_only=True)
     skip: Any = static(default=(), check=as_selectors, kw_only=True)
+    ignore: tuple[str, ...] = static(default=(), check=_as_globs, kw_only=True)
 
     def check(self) -> None:
         root = walk(self.layer)
         self._layouts(root)
-        paths = dict.fromkeys(node.path for node in root.descendants())
+        paths = Paths(node.path for node in root.descendants())
         for glob, _ in self.rename or ():
-            if glob not in paths and not any(path_matches(glob, path) for path in paths):
+            if not paths.matching(glob):
                 raise ValueError(
                     f"{glob!r} in rename is no path in the spec, as its keys must be; "
                     + suggest(glob, paths)
@@ -89,7 +97,29 @@ class Pretrained(Wrapper):
         return table | {path: table[path]._unchecked(init=init) for path, init in chosen.items()}
 
     def _loader(self, root: Node) -> Loader:
-        return Loader(root, self.source, self._layouts(root), Renames(self.rename or ()))
+        return Loader(root, self.source, self._layouts(root), self.rename or (), self.ignore)
+
+    @classmethod
+    def _review(cls, root: Node, inits: Inits) -> InputChecks:
+        """A pitfall may lie between two sources, or show only in the shape of an input."""
+        nodes = list(root.descendants())
+        if inits != "loaded" and not any(isinstance(node.spec, Flatten) for node in nodes):
+            return {}
+        sources = [node for node in nodes if isinstance(node.spec, Pretrained)]
+        layouts = {
+            join(node.path, path): layout
+            for node in sources
+            for path, layout in torch_layers(node.spec._layouts(node.children[""])).items()
+        }
+        pitfalls = Pitfalls(root, layouts, {node.path for node in sources})
+        refuse(pitfalls.problems if inits == "loaded" else ())
+        return pitfalls.input_checks
+
+    @functools.cached_property
+    def _statics(self) -> Statics:
+        """With its pitfalls, or `jit` would reuse the init of a twin that states its settings."""
+        root = walk(self.layer)
+        return Statics(self, *Pitfalls(root, torch_layers(self._layouts(root)), [""]).problems)
 
     def _layouts(self, root: Node) -> list[tuple[Site, str]]:
         """What is loaded, each with its layout."""
@@ -107,5 +137,6 @@ class Pretrained(Wrapper):
 
     def _arguments(self, skip: str | None = None) -> list[str]:
         layer, *rest = super()._arguments(skip="source")
-        is_file = isinstance(self.source, HeldPath)
-        return [layer, repr(self.source) if is_file else f"<{len(self.source)} tensors>", *rest]
+        source = self.source
+        shown = repr(source) if isinstance(source, HeldPath) else f"<{len(source)} tensors>"
+        return [layer, shown, *rest]

@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.values import HeldFunction, HeldPath
 from jaxnet_init.core.paths import check_nesting
+
+# A file's or a folder's name, or arrays by name. A function stands for an item that is read later.
+type Source = HeldPath | Mapping[str, np.ndarray | jax.Array | HeldFunction]
 
 
 class Tensor(NamedTuple):
@@ -27,7 +31,7 @@ def canonical(name: str) -> str:
     return name.replace("/", ".")
 
 
-def as_source(value: Any, name: str) -> Any:
+def as_source(value: object, name: str) -> Source:
     """A file's name, or a flat dict whose arrays are leaves."""
     if isinstance(value, HeldPath):
         return value

@@ -11,6 +11,7 @@ from jaxnet_init.initializers.target import Shape
 from jaxnet_init.layers.activation import PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import ConvTranspose
+from jaxnet_init.layers.normalization import Norm
 from jaxnet_init.layers.recurrent import GRU, Recurrent
 from jaxnet_init.weights.names import Prefixes, dotted
 from jaxnet_init.weights.recipe import Recipe, side_by_side
@@ -23,6 +24,8 @@ LEAVES = {
     "mean": "running_mean",
     "var": "running_var",
 }
+# BERT and others that came from TensorFlow store their norms so.
+_OLD_NAMES = {"scale": "gamma", "bias": "beta"}
 _PROJECTIONS = ("query", "key", "value")
 
 
@@ -44,6 +47,9 @@ def torch_recipes(site: Site, names: Prefixes) -> Iterator[Recipe]:
         case _ if leaf in ("kernel", "recurrent_kernel") and len(shape) > 1:
             order = (*range(2, len(shape)), 1, 0)
             yield Recipe({name: (shape[-1], shape[-2], *shape[:-2])}, lambda a: a.transpose(order))
+        case Norm() if names.own is None and leaf in _OLD_NAMES:
+            for spelling in (name, dotted(names.part, leaf), dotted(names.part, _OLD_NAMES[leaf])):
+                yield Recipe({spelling: shape})
         case _:
             yield Recipe({name: shape})
             yield Recipe({names.own or dotted(names.part, leaf): shape})

@@ -113,3 +113,20 @@ def test_a_subclass_of_sequential_keeps_its_constructor():
         pass
 
     assert jx.weight_keys(jx.Sequential(Block(jx.Dense(1, 1)))) == ["block_0/dense_0/kernel"]
+
+
+def test_copy_replace_checks_as_replace_does():
+    net = jx.Sequential(jx.Dense(2, 2))
+    assert copy.replace(net, name="body") == jx.Sequential(jx.Dense(2, 2), name="body")
+    with pytest.raises(ValueError, match="out_features is -1"):
+        copy.replace(net.layers[0], out_features=-1)
+
+
+def test_a_field_whose_type_is_defined_later():
+    class Outer(jx.Layer):
+        inner: Inner = jx.leaf()
+
+    class Inner(jx.Layer):
+        pass
+
+    assert Outer(Inner()).inner == Inner()

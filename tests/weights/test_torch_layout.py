@@ -45,7 +45,7 @@ def assert_loads(layer, module, x=X, channels_first=False, **options):
         (jx.Dense(4, 4), nn.Linear(4, 4)),
         (jx.Dense(4, 3, use_bias=False), nn.Linear(4, 3, bias=False)),
         (jx.LayerNorm(4, epsilon=1e-5), nn.LayerNorm(4)),
-        (jx.RMSNorm(4), nn.RMSNorm(4, 1e-6)),
+        (jx.RMSNorm(4, epsilon=1e-6), nn.RMSNorm(4, 1e-6)),
         (jx.PReLU(), nn.PReLU()),
         (jx.MultiHeadAttention(4, 2), nn.MultiheadAttention(4, 2, batch_first=True)),
         (
@@ -79,15 +79,19 @@ def test_layers(layer, module):
 @pytest.mark.parametrize(
     ("layer", "module", "rank"),
     [
-        (jx.Conv(4, 4, (4,)), nn.Conv1d(4, 4, 4, padding="same"), 1),
+        (jx.Conv(4, 4, (4,), padding="SAME"), nn.Conv1d(4, 4, 4, padding="same"), 1),
         (
             jx.Conv(4, 6, (3, 2), strides=2, padding=1, groups=2),
             nn.Conv2d(4, 6, (3, 2), 2, 1, 1, 2),
             2,
         ),
         (jx.Conv(4, 4, (1, 1), strides=2), nn.Conv2d(4, 4, 1, 2), 2),
-        (jx.Conv(4, 2, (3, 3, 3), dilation=2), nn.Conv3d(4, 2, 3, padding=2, dilation=2), 3),
-        (jx.ConvTranspose(4, 4, (3,)), nn.ConvTranspose1d(4, 4, 3, padding=1), 1),
+        (
+            jx.Conv(4, 2, (3, 3, 3), padding="SAME", dilation=2),
+            nn.Conv3d(4, 2, 3, padding=2, dilation=2),
+            3,
+        ),
+        (jx.ConvTranspose(4, 4, (3,), padding="SAME"), nn.ConvTranspose1d(4, 4, 3, padding=1), 1),
         (
             jx.ConvTranspose(4, 6, (3, 4), strides=2, padding=((1, 2), (2, 3)), groups=2),
             nn.ConvTranspose2d(4, 6, (3, 4), 2, 1, 1, groups=2),
