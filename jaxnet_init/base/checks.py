@@ -93,7 +93,7 @@ count = at_least(0)
 def text(value: Any, name: str) -> str:
     """A string."""
     if not isinstance(value, str):
-        raise TypeError(f"{name} is {brief(value)}; pass a string")
+        raise TypeError(f"{name} is {brief(value)}; pass a string, in quotes")
     return str(value)
 
 
@@ -126,8 +126,10 @@ def numbers(value: Any, name: str) -> Any:
         return value
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":  # which has no NumPy form of its own
-            value = value.view(sys.modules["torch"].int16).numpy().view(jnp.bfloat16)
+        kind = str(value.dtype).removeprefix("torch.")
+        if kind.startswith(("bfloat", "float8")):  # which have no NumPy form of their own
+            bits = getattr(sys.modules["torch"], f"int{8 * value.itemsize}")
+            value = value.view(bits).numpy().view(jnp.dtype(kind))
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_):
         raise TypeError(f"{name} is {brief(value)}; pass numbers")
@@ -148,8 +150,16 @@ def is_float(dtype: Any) -> bool:
 
 
 def as_array(value: Any) -> jax.Array:
-    """`jnp.asarray`, which takes as long as a small layer even when it has nothing to do."""
-    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+    """One array. `jnp.asarray` would stack several, and is slow even when it has nothing to do."""
+    if isinstance(value, jax.Array):
+        return value
+    leaves = jax.tree.leaves(value)
+    if any(leaf is not value and np.ndim(leaf) for leaf in leaves):
+        raise TypeError(
+            f"the input is a {type(value).__name__} of arrays, where one array belongs; "
+            "pick one or join them first, as with jx.Activation(lambda pair: pair[0])"
+        )
+    return jnp.asarray(value)
 
 
 def floats(value: Any, name: str) -> jax.Array:

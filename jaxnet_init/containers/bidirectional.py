@@ -9,6 +9,7 @@ from jaxnet_init.base.values import leaf, static
 from jaxnet_init.containers.merge import Branch, as_merge, merge, run_branch
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
+from jaxnet_init.core.masks import Activations
 from jaxnet_init.core.spec import Layer, Spec, as_module
 
 
@@ -30,14 +31,18 @@ class Bidirectional(Layer):
     def parts(self) -> dict[str, Spec]:
         return {"forward": self.layer, "backward": self.layer}
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
-        x = masks.with_time(x, "the input")
+    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+        x, steps = masks.with_time(x, "the input")
+
+        def flipped(array: jax.Array) -> jax.Array:
+            has_time = jnp.ndim(array) > 2 or jnp.shape(array) == steps
+            return jnp.flip(array, 1) if has_time else array
+
         forward = run_branch(ctx, "forward", params, x)
         reverse = ctx.replace(mask=_reversed(ctx.mask))
-        output, mask = run_branch(reverse, "backward", params, jnp.flip(x, 1))
-        has_time = output.ndim > 2 or output.shape == x.shape[:2]
-        if has_time and not ctx.effects.ended_time:
-            output = jnp.flip(output, 1)
+        output, mask = run_branch(reverse, "backward", params, jax.tree.map(flipped, x))
+        if not ctx.effects.ended_time:
+            output = jax.tree.map(flipped, output)
         mask = ctx.mask if mask is reverse.mask else _reversed(mask)
         branches = {"forward": forward, "backward": Branch(output, mask)}
         return merge(self.merge, branches, ctx, "make the directions agree")

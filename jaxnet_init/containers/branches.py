@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax
-
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.containers.children import as_layers, by_name
 from jaxnet_init.containers.merge import Branch, as_merge, merge, run_branch
 from jaxnet_init.core.context import Context
+from jaxnet_init.core.masks import Activations
 from jaxnet_init.core.spec import Layer, Spec, as_module
 
 
@@ -24,7 +23,7 @@ class Residual(Layer):
     def parts(self) -> dict[str, Spec]:
         return {"body": self.body} | ({} if self.shortcut is None else {"shortcut": self.shortcut})
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
         branches = {"shortcut": Branch(x, ctx.mask)}
         branches |= {name: run_branch(ctx, name, params, x) for name in self.parts()}
         return merge("add", branches, ctx, "pass a shortcut that gives the body's shape")
@@ -54,7 +53,7 @@ class Parallel(Layer):
     def parts(self) -> dict[str, Spec]:
         return by_name(self.branches)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
         branches = {name: run_branch(ctx, name, params, x) for name in self.parts()}
         return merge(self.merge, branches, ctx, "make the branches agree")
 

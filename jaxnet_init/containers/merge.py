@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxnet_init.base import checks
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
+from jaxnet_init.core.masks import Activations
 
 _MERGES: dict[str, Callable[[Sequence[jax.Array]], jax.Array]] = {
     "concat": functools.partial(jnp.concatenate, axis=-1),
@@ -24,7 +25,7 @@ as_merge = checks.one_of(_MERGES)
 class Branch(NamedTuple):
     """A branch's output and its mask."""
 
-    output: jax.Array
+    output: Activations
     mask: masks.Mask
 
 
@@ -33,10 +34,11 @@ def run_branch(ctx: Context, name: str, params: object, x: object) -> Branch:
     return Branch(ctx.call(name, params, x), ctx.output_mask)
 
 
-def merge(how: str, branches: Mapping[str, Branch], ctx: Context, repair: str) -> jax.Array:
-    """Merge outputs of equal shapes, and pass on as real what is real in all of them."""
-    shapes = {name: jnp.shape(branch.output) for name, branch in branches.items()}
-    if len({shape[:-1] if how == "concat" else shape for shape in shapes.values()}) > 1:
+def merge(how: str, branches: Mapping[str, Branch], ctx: Context, repair: str) -> Activations:
+    """Merge outputs array by array, and pass on as real what is real in all of them."""
+    alike = slice(-1 if how == "concat" else None)
+    if len({masks.form_of(branch.output, alike) for branch in branches.values()}) > 1:
+        shapes = {name: jax.tree.map(jnp.shape, each.output) for name, each in branches.items()}
         found = ", ".join(f"{name} gives {shape}" for name, shape in shapes.items())
         raise ValueError(f"cannot {how} these shapes: {found}; {repair}")
     first, *rest = branches.values()
@@ -47,18 +49,25 @@ def merge(how: str, branches: Mapping[str, Branch], ctx: Context, repair: str) -
         outputs.append(output)
         mask = other if mask is None else mask
     ctx.pass_mask(mask)
-    merged = _MERGES[how](outputs)
+    merged = jax.tree.map(lambda *arrays: _MERGES[how](arrays), *outputs)
     # A branch that did not know of a new mask may have carried padding through.
-    return merged if mask is ctx.mask else masks.blank(merged, mask)
+    return merged if mask is ctx.mask else masks.blank_all(merged, mask)
 
 
-def _reconcile(output: jax.Array, own: jax.Array, other: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _reconcile(
+    output: Activations, own: jax.Array, other: jax.Array
+) -> tuple[Activations, jax.Array]:
     """Line an output up with another branch's, and return it with the mask of both."""
-    if own.ndim == other.ndim == 2:
-        # A stride or a shrinking window moves real steps to the front. Where both branches have
-        # as many, they are the same steps, so they are paired in order.
-        paired = own.sum(axis=1) == other.sum(axis=1)
-        moved = masks.unpack(masks.pack(output, own), other)
-        output = jnp.where(masks.spread(paired, output), moved, output)
-        own = jnp.where(paired[:, None], other, own)
-    return output, masks.both(own, other)
+    if not own.ndim == other.ndim == 2:
+        return output, masks.both(own, other)
+    # A stride or a shrinking window moves real steps to the front. Where both branches have as
+    # many, they are the same steps, so they are paired in order.
+    paired = own.sum(axis=1) == other.sum(axis=1)
+
+    def lined_up(array: jax.Array) -> jax.Array:
+        if not masks.covers(own, array):
+            return array
+        moved = masks.unpack(masks.pack(array, own), other)
+        return jnp.where(masks.spread(paired, array), moved, array)
+
+    return jax.tree.map(lined_up, output), jnp.where(paired[:, None], other, own) & other

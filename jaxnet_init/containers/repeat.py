@@ -94,8 +94,8 @@ def _scan(
 
 def _like(output: Any, x: Any) -> Any:
     """`x` in the dtype that the layer gives, since a scan cannot change it on the way."""
-    given, taken = (jax.tree.map(jnp.shape, tree) for tree in (output, x))
-    if given != taken:
+    if masks.form_of(output) != masks.form_of(x):
+        given, taken = (jax.tree.map(jnp.shape, tree) for tree in (output, x))
         raise ValueError(
             f"Repeat feeds the layer its own output, but it turns shape {taken} into {given}; "
             "repeat only a part that keeps the shape"

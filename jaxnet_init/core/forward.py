@@ -82,14 +82,14 @@ def forward(
         statistics = read(state, outline.statistics, "state")
         values = read(params, outline.params, "params") | statistics
         mask = None if mask is None else masks.as_mask(mask, x)
-        ctx = Context(outline.root, checks.flag(train, "train"), mask, _observer=observer)
+        train, root = checks.flag(train, "train"), outline.root
+        ctx = Context(root, train, mask, _observer=observer, _input_checks=outline.input_checks)
         ctx, (values, x) = ctx.with_key(key), jax.tree.map(_from_numpy, (values, x))
     if plainly.value:
         values |= _marked_as_supplied(outline.root.spec, values)
-    if isinstance(x, jax.Array):
-        x = masks.blank(x, mask)  # or a NaN in the padding would reach the first layer's gradient
+    x = masks.defuse(x, mask)
     with own_transfers():
-        output = ctx.run(outline.root, outline.bind(values), x)
+        output = ctx.run(root, outline.bind(values), x)
     if not (updates := ctx.effects.statistics):
         return output, statistics
     updated = read(outline.nest(statistics | updates), outline.statistics, "the updated state")

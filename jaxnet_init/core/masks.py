@@ -4,6 +4,7 @@ A call starts with one over (batch, time). Where time is folded into the batch o
 is left is a mask over the batch alone.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -13,6 +14,9 @@ import numpy as np
 from jaxnet_init.base import checks
 
 type Mask = jax.Array | None
+
+# What one layer hands the next: an array, or any pytree of arrays. JAX has no type for those.
+type Activations = Any
 
 
 def as_mask(value: Any, x: Any) -> jax.Array:
@@ -24,13 +28,20 @@ def as_mask(value: Any, x: Any) -> jax.Array:
             f"mask has shape {mask.shape} and the input {', '.join(map(str, shapes))}; "
             "pass a mask of (batch, time), the input's first two axes"
         )
-    is_known = not isinstance(value, jax.core.Tracer)
-    if mask.dtype != bool and is_known and not np.isin(np.asarray(value), (0, 1)).all():
+    if mask.dtype != bool and not _is_binary(value):
         raise ValueError(
             f"mask is {checks.brief(value)} with values other than 0 and 1; "
             "pass bools, true on real steps"
         )
     return mask.astype(bool)
+
+
+def _is_binary(mask: jax.typing.ArrayLike) -> bool:
+    """A traced mask cannot be inspected. Of one that spans processes, each reads its own shares."""
+    if isinstance(mask, jax.core.Tracer):
+        return True
+    shares = [s.data for s in mask.addressable_shards] if isinstance(mask, jax.Array) else [mask]
+    return all(np.isin(np.asarray(share), (0, 1)).all() for share in shares)
 
 
 def fits(mask: Mask, x: jax.Array) -> bool:
@@ -48,15 +59,35 @@ def check_fit(mask: Mask, x: jax.Array) -> None:
         )
 
 
-def with_time(x: Any, name: str) -> jax.Array:
-    """`x` as an array, if it is (batch, time, ...) with features, or (batch, time) of token ids."""
-    x = checks.as_array(x)
-    if x.ndim < (2 if jnp.issubdtype(x.dtype, jnp.integer) else 3):
-        raise ValueError(
-            f"{name} is {checks.brief(x)}, which has no time axis; "
-            "it must be (batch, time, features), or (batch, time) of token ids"
-        )
-    return x
+def with_time(x: Activations, name: str) -> tuple[Activations, tuple[int, ...]]:
+    """`x` with JAX's arrays, and the (batch, time) that they share.
+
+    Each has to be (batch, time, ...) with features, or (batch, time) of token ids.
+    """
+    x, steps = jax.tree.map(checks.as_array, x), None
+    for keys, array in jax.tree.leaves_with_path(x):
+        found = f"{name}{jax.tree_util.keystr(keys)} is {checks.brief(array)}"
+        if array.ndim < (2 if jnp.issubdtype(array.dtype, jnp.integer) else 3):
+            raise ValueError(
+                f"{found}, which has no time axis; "
+                "it must be (batch, time, features), or (batch, time) of token ids"
+            )
+        if (steps := steps or array.shape[:2]) != array.shape[:2]:
+            raise ValueError(f"{found}, beside an array of {steps} steps; give all the same steps")
+    if steps is None:
+        raise ValueError(f"{name} is {checks.brief(x)}; pass (batch, time, features)")
+    return x, steps
+
+
+def form_of(x: Activations, axes: slice = slice(None)) -> Hashable:
+    """A pytree's structure, and the sizes of these axes in each of its arrays."""
+    leaves, structure = jax.tree.flatten(x)
+    return structure, *(jnp.shape(leaf)[axes] for leaf in leaves)
+
+
+def covers(mask: jax.Array, x: jax.Array) -> bool:
+    """Whether the mask's axes are the leading ones of `x`."""
+    return jnp.shape(x)[: mask.ndim] == mask.shape
 
 
 def has_steps(mask: Mask) -> bool:
@@ -80,6 +111,29 @@ def both(mask: jax.Array, other: Mask) -> jax.Array:
 def blank(x: jax.Array, mask: Mask, fill: float = 0) -> jax.Array:
     """`x` with `fill` wherever it is masked. What was there reaches no gradient either."""
     return x if mask is None else jnp.where(spread(mask, x), x, jnp.asarray(fill, x.dtype))
+
+
+def blank_all(x: Activations, mask: Mask) -> Activations:
+    """`blank` for each array of a pytree that the mask covers."""
+    if mask is None:
+        return x
+    return jax.tree.map(lambda array: blank(array, mask) if covers(mask, array) else array, x)
+
+
+def defuse(x: Activations, mask: Mask) -> Activations:
+    """An input whose padding cannot bring a NaN into the first layer's gradient.
+
+    One of several arrays may have the mask's shape by chance, so there finite values stay.
+    """
+    if mask is None or isinstance(x, jax.Array):
+        return blank(x, mask)
+
+    def finite(array: jax.Array) -> jax.Array:
+        if not (covers(mask, array) and jnp.issubdtype(array.dtype, jnp.inexact)):
+            return array
+        return blank(array, spread(mask, array) | jnp.isfinite(array))
+
+    return jax.tree.map(finite, x)
 
 
 def mean(x: jax.Array, axes: tuple[int, ...], mask: Mask) -> jax.Array:

@@ -62,7 +62,8 @@ def summary(spec: Spec, input_shape: Any = None, *, dtype: Any = None) -> Summar
 
     Args:
         spec: any spec.
-        input_shape: with the batch axis, or a `jax.ShapeDtypeStruct`. It adds output shapes.
+        input_shape: with the batch axis, or any pytree of `jax.ShapeDtypeStruct`s. It adds
+            output shapes.
         dtype: as for `init`.
 
     >>> report = jx.summary(jx.Sequential(jx.Frozen(jx.Dense(4, 8)), jx.Dense(8, 2)), (32, 4))
@@ -104,7 +105,7 @@ def _output_shapes(
 ) -> dict[str, Any]:
     with located("summary"):
         as_module(outline.root.spec, "spec")
-        if not hasattr(given, "dtype") or not hasattr(given, "shape"):
+        if not any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(given)):
             takes_ids = any(isinstance(place.node.spec, Embedding) for place in found[:1])
             shape = checks.shape(given, "input_shape")
             given = jax.ShapeDtypeStruct(shape, np.int32 if takes_ids else np.float32)

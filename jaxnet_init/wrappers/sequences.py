@@ -1,6 +1,8 @@
 """Wrappers that work on the time axis of (batch, time, ...)."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.values import leaf
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
+from jaxnet_init.core.masks import Activations
 from jaxnet_init.core.spec import Wrapper
 
 
@@ -22,22 +25,26 @@ class TimeDistributed(Wrapper):
     (2, 5, 3)
     """
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
-        x = masks.with_time(x, "the input")
-        steps = x.shape[:2]
+    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+        x, steps = masks.with_time(x, "the input")
 
         def fold(array: jax.Array) -> jax.Array:
             return array.reshape(math.prod(steps), *array.shape[2:])
 
         def unfold(array: jax.Array) -> jax.Array:
+            if jnp.shape(array)[:1] != (math.prod(steps),):
+                raise ValueError(
+                    f"the layer gives {checks.brief(array)} for {math.prod(steps)} steps; "
+                    "make each of its outputs keep the first axis"
+                )
             return array.reshape(*steps, *array.shape[1:])
 
         rows = None if ctx.mask is None else fold(masks.both(jnp.ones(steps, bool), ctx.mask))
-        output = unfold(super().forward(params, fold(x), ctx.replace(mask=rows)))
+        output = super().forward(params, jax.tree.map(fold, x), ctx.replace(mask=rows))
         inner = ctx.output_mask
         ctx.pass_mask(ctx.mask if inner is None or inner is rows else unfold(inner))
         ctx.effects.ended_time = False  # whichever axis the layer ended, it was not this one
-        return masks.blank(output, ctx.output_mask)
+        return masks.blank_all(jax.tree.map(unfold, output), ctx.output_mask)
 
 
 class LastTimeStep(Wrapper):
@@ -48,19 +55,28 @@ class LastTimeStep(Wrapper):
     [[1.0], [5.0]]
     """
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
-        output = masks.with_time(super().forward(params, x, ctx), "the layer's output")
-        if not output.shape[1]:
-            raise ValueError(f"the layer's output has shape {output.shape}; pass at least one step")
+    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+        output, steps = masks.with_time(super().forward(params, x, ctx), "the layer's output")
+        if not steps[1]:
+            shape = jax.tree.map(jnp.shape, output)
+            raise ValueError(f"the layer's output has shape {shape}; pass at least one step")
         mask = ctx.output_mask
         ctx.end_time()
         if mask is None or not masks.has_steps(mask):
-            return masks.blank(output[:, -1], mask)
-        masks.check_fit(mask, output)
+            return masks.blank_all(jax.tree.map(lambda array: array[:, -1], output), mask)
+        _check_fit(mask, output)
         real = mask.any(tuple(range(2, mask.ndim)))
         last = real.shape[1] - 1 - real[:, ::-1].argmax(axis=1, keepdims=True)
-        ctx.pass_mask(masks.take_steps(mask, last)[:, 0])
-        return masks.blank(masks.take_steps(output, last)[:, 0], ctx.output_mask)
+        output, mask = jax.tree.map(lambda a: masks.take_steps(a, last)[:, 0], (output, mask))
+        ctx.pass_mask(mask)
+        return masks.blank_all(output, mask)
+
+
+def _check_fit(mask: masks.Mask, output: Activations) -> None:
+    """Token ids need no axis of features."""
+    for array in jax.tree.leaves(output):
+        if mask is None or array.dtype.kind not in "iu" or not masks.covers(mask, array):
+            masks.check_fit(mask, array)
 
 
 def _as_marker(value: Any, name: str) -> Scalar:
@@ -81,13 +97,17 @@ class MaskZero(Wrapper):
 
     value: Scalar = leaf(default=0.0, check=_as_marker)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
-        x = masks.with_time(x, "the input")
+    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+        x, _ = masks.with_time(x, "the input")
+        is_padding = functools.reduce(operator.and_, map(self._is_marked, jax.tree.leaves(x)))
+        mask = masks.both(~is_padding, ctx.mask)
+        output = super().forward(params, masks.blank_all(x, mask), ctx.replace(mask=mask))
+        _check_fit(ctx.output_mask, output)
+        return masks.blank_all(output, ctx.output_mask)
+
+    def _is_marked(self, x: jax.Array) -> jax.Array:
         # The marker was rounded like the data when it was written into it.
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.dtype(jnp.float32)
         data, value = x.astype(dtype), jnp.asarray(self.value, dtype)
         is_marker = (data == value) | (jnp.isnan(data) & jnp.isnan(value))
-        mask = masks.both(~is_marker.all(tuple(range(2, x.ndim))), ctx.mask)
-        output = super().forward(params, masks.blank(x, mask), ctx.replace(mask=mask))
-        masks.check_fit(ctx.output_mask, output)
-        return masks.blank(output, ctx.output_mask)
+        return is_marker.all(tuple(range(2, x.ndim)))

@@ -14,6 +14,7 @@ from tests.support import (
     assert_close,
     assert_like_flax,
     assert_like_torch,
+    cpu_mesh,
     normals,
     peer,
     with_gradients,
@@ -165,3 +166,12 @@ def test_a_stack_of_convolutions_is_the_layers_in_turn(key):
 
     stacked = with_gradients(lambda p, x: jx.apply(jx.Repeat(layer, 2), p, x), params, x)
     assert_close(stacked, with_gradients(in_turn, params, x))
+
+
+def test_a_grouped_convolution_has_the_same_gradient_on_a_mesh(key):
+    layer, x = jx.Conv(4, 8, (3,), groups=2), normals(4, 6, 4)
+    grad = jax.jit(jax.grad(lambda params, x: jnp.square(jx.apply(layer, params, x)).sum()))
+    params, mesh = jx.init(layer, key), cpu_mesh(jax.sharding.AxisType.Auto)
+    for spec in (jax.P("a"), jax.P("a", None, "b")):
+        split = jax.device_put(x, jax.NamedSharding(mesh, spec))
+        assert_close(jax.device_get(grad(params, split)), jax.device_get(grad(params, x)), 1e-4)
