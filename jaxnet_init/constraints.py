@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.base.values import HeldFunction, Value, leaf
 
 __all__ = ["Constraint", "max_norm", "min_max_norm", "non_negative", "unit_norm"]
@@ -68,10 +69,16 @@ class _FromFunction(Constraint, HeldFunction):
 
 
 def _clip_norms(weights: jax.Array, axes: tuple[int, ...], low: Scalar, high: Scalar) -> jax.Array:
-    squares = jnp.square(weights).sum(axes, keepdims=True)
-    norms = jnp.sqrt(jnp.where(squares > 0, squares, 1))
-    low, high = jnp.asarray(low, norms.dtype), jnp.asarray(high, norms.dtype)
-    return weights * (jnp.clip(norms, low, high) / norms)
+    wide = jnp.asarray(weights, working_dtype(weights.dtype))
+    # In units of the largest weight, so that no square overflows or vanishes.
+    largest = jnp.abs(wide).max(axes, keepdims=True, initial=0)
+    unit = jnp.where(largest > 0, largest, 1)
+    shrunk = wide / unit.astype(wide.dtype)
+    length = jnp.sqrt(jnp.maximum(jnp.square(jnp.abs(shrunk)).sum(axes, keepdims=True), 1))
+    norms = length * unit
+    wanted = jnp.clip(norms, jnp.asarray(low, norms.dtype), jnp.asarray(high, norms.dtype))
+    clipped = shrunk * (wanted / length).astype(wide.dtype)
+    return jnp.where(wanted == norms, wide, clipped).astype(weights.dtype)
 
 
 def as_constraint(value: Any, name: str) -> Constraint:

@@ -11,13 +11,12 @@ lazy import optax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
-from jaxnet_init.base.runtime import working_dtype
-from jaxnet_init.constraints import Constraint
 from jaxnet_init.core.outline import Outline, Table
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.paths import is_collection
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import find_in, is_box, map_by_path
+from jaxnet_init.training import states, steps
 
 _ORDINARY = Param(())
 
@@ -72,6 +71,9 @@ def optimizer(
     to the bit. Its updates are then multiplied by each `lr`, and changed so that they land inside
     the constraints. The state is that of `tx`. Put clipping and the like inside `tx`.
 
+    A constrained parameter's update is in float32 or wider, and `optax.apply_updates` rounds the
+    sum. An `lr` is refused where `tx` steers by a copy of the parameter, as Prodigy does.
+
     The parameters may be those of a Flax model that holds the spec. The rest are trained as usual.
 
     >>> import optax
@@ -84,6 +86,7 @@ def optimizer(
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"tx is {checks.brief(tx)}; pass a transformation such as optax.adam(1e-3)")
     outline = Outline.of(spec)
+    adjusts = any(map(steps.is_adjusted, outline.params.values()))
 
     def locate(tree: Any) -> tuple[Table, Any]:
         """The Param at each path of the tree, and a mask of what is trained."""
@@ -91,20 +94,24 @@ def optimizer(
         return table, _mask(tree, lambda path: not table[path].frozen)
 
     def init(params: Any) -> Any:
-        return optax.masked(tx, lambda tree: locate(tree)[1]).init(params).inner_state
+        masked = optax.masked(tx, lambda tree: locate(tree)[1])
+        if adjusts:
+            states.refuse_copies(masked.init, params, locate(params)[0])
+        return masked.init(params).inner_state
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         table, trained = locate(updates)
         for name in _OBJECTIVES & extra.keys():
             extra[name] = _of_trained_part(extra[name], trained, params, name == "grad_fn")
         masked = optax.masked(tx, lambda _: trained, mask_compatible_extra_args=True)
-        updates, state = masked.update(updates, optax.MaskedState(state), params, **extra)
+        updates, (new,) = masked.update(updates, optax.MaskedState(state), params, **extra)
+        new, shifts = states.steer(state, new, table) if adjusts else (new, {})
 
         def adjust(path: str, update: jax.Array, value: jax.Array | None = None) -> jax.Array:
             with located(path or "Param"):
-                return _adjusted(table[path], update, value)
+                return _adjusted(table[path], update, value, shifts.get(path))
 
-        return map_by_path(adjust, updates, *[] if params is None else [params]), state.inner_state
+        return map_by_path(adjust, updates, *[] if params is None else [params]), new
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -123,35 +130,14 @@ def _of_trained_part(function: Any, trained: Any, params: Any, gives_grads: bool
     return function and call
 
 
-def _adjusted(param: Param, update: jax.Array, value: jax.Array | None) -> jax.Array:
+def _adjusted(
+    param: Param, update: jax.Array, value: jax.Array | None, shift: jax.Array | None
+) -> jax.Array:
+    """`shift` stands in for the factor, where the state has taken that."""
     if param.frozen:
         # Adding +0 would turn a weight of -0 into +0.
         return -jnp.zeros_like(update if value is None else value)
-    if param.lr is None and not param.constraints:
+    if not steps.is_adjusted(param):
         return update
-    wide = working_dtype(update.dtype)
-    step = update.astype(wide) * jnp.asarray(1 if param.lr is None else param.lr, wide)
-    if param.constraints:
-        if value is None:
-            raise ValueError("a constraint needs the parameters; call update(grads, state, params)")
-        target = value.astype(wide) + step
-        for constraint in param.constraints:
-            target = _project(constraint, param, target)
-        step = target - value.astype(wide)
-    return step.astype(update.dtype)
-
-
-def _project(constraint: Constraint, param: Param, weights: jax.Array) -> jax.Array:
-    shape = param.slice_shape
-    if weights.ndim > len(shape):
-        return jax.vmap(lambda weights: _project(constraint, param, weights))(weights)
-    if param.role == "weight" and len(shape) > 1:
-        units = checks.axes_of(shape, param.out_axes, "out_axes")
-    else:  # an embedding has a unit for each token, and a bias or a scale is one unit
-        units = (0,) if param.role == "embedding" else ()
-    result = constraint.project(weights, tuple(a for a in range(len(shape)) if a not in units))
-    if getattr(result, "shape", None) != shape:
-        raise ValueError(
-            f"{constraint!r} returned {checks.brief(result)}; make it return shape {shape}"
-        )
-    return result
+    step = steps.scaled(param, update) if shift is None else update.astype(shift.dtype) + shift
+    return steps.constrained(param, step, value) if param.constraints else step.astype(update.dtype)
