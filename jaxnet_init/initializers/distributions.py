@@ -18,6 +18,7 @@ from jaxnet_init.initializers.protocol import (
     elementwise,
     is_complex,
     require_floats,
+    require_room,
 )
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.random import distributions
@@ -149,6 +150,12 @@ class binomial(Compiled):
         if self.n > _MOST_TRIALS:
             raise ValueError(f"n is {self.n}; pass at most {_MOST_TRIALS}, or use normal(mean=)")
 
+    def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
+        if isinstance(self.p, float):  # a rare success has a longer tail than a normal's
+            mean = self.n * self.p
+            require_room(target, min(self.n, mean + 6 * math.sqrt(mean * (1 - self.p)) + 10))
+        return super()._fill_slices(key, target)
+
     def draw(self, key: jax.Array, target: Target) -> jax.Array:
         dtype = np.dtype(np.float64 if target.dtype == np.float64 else np.float32)
         k, p = jnp.arange(self.n, dtype=dtype), jnp.asarray(self.p, dtype)
@@ -156,7 +163,13 @@ class binomial(Compiled):
         # Summing outward from the mode keeps the likely terms small, and so exact.
         falling = jnp.pad(jnp.cumsum(jnp.minimum(log_ratios, 0)), (1, 0))
         rising = jnp.pad(jax.lax.cumsum(jnp.maximum(log_ratios, 0), reverse=True), (0, 1))
-        totals = jnp.cumsum(jnp.exp(falling - rising))
-        u = map_uniform(lambda u: u, key, target.shape, dtype, reused=True)
+        mass = jnp.exp(falling - rising)
+        mass /= mass.sum()
+        # Each tail is summed from its own end, where rounding cannot swamp it.
+        below, above = jnp.cumsum(mass)[:-1], jax.lax.cumsum(mass, reverse=True)[1:]
+        totals = jnp.where(below < 0.5, below, 1 - above)
+        # At 0 the search would end at the first count whose chance does not underflow.
+        least = float(jnp.finfo(dtype).epsneg) / 2
+        u = map_uniform(lambda u: jnp.maximum(u, least), key, target.shape, dtype, reused=True)
         method = "scan_unrolled" if self.n < 16 else "scan"  # only a short search fuses
-        return jnp.searchsorted(totals[:-1], u * totals[-1], side="right", method=method)
+        return jnp.searchsorted(totals, u, side="right", method=method)

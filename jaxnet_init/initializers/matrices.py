@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.values import leaf, static
-from jaxnet_init.initializers.protocol import Compiled, is_complex, require_floats
+from jaxnet_init.initializers.protocol import Compiled, elementwise, is_complex, require_floats
 from jaxnet_init.initializers.target import Shape, Target
 from jaxnet_init.random import distributions
 from jaxnet_init.random.keys import is_typed
@@ -122,6 +122,10 @@ class sparse(Compiled):
     sparsity: Scalar = leaf(check=checks.probability)
     stddev: Scalar = leaf(default=1e-2, check=checks.non_negative)
     dtype: Any = static(default=None, check=checks.dtype)
+
+    def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
+        elementwise(target, distributions.normal, self.stddev, 0.0)  # refuse an overflow
+        return super()._fill_slices(key, target)
 
     def draw(self, key: jax.Array, target: Target) -> jax.Array:
         require_floats(target)

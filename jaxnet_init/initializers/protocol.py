@@ -14,6 +14,7 @@ from jaxnet_init.base import checks, shards
 from jaxnet_init.base.runtime import own_transfers, vector_jit, working_dtype
 from jaxnet_init.base.values import HeldFunction, Value
 from jaxnet_init.initializers.target import Target
+from jaxnet_init.random.distributions import REACH
 from jaxnet_init.random.draws import Draw, draw_one, draw_shards
 from jaxnet_init.random.keys import as_key
 from jaxnet_init.random.rows import Distribution
@@ -122,8 +123,6 @@ def as_initializer(value: Any, name: str) -> Initializer:
 
 def elementwise(target: Target, distribution: Distribution | None, *args: Any) -> Draw:
     """Plan `distribution(u, *args)` for each element, or the constant `args[0]`."""
-    if distribution is not None:
-        require_floats(target)
     for arg in args:
         if not (shape := getattr(arg, "shape", ())):
             continue
@@ -132,7 +131,28 @@ def elementwise(target: Target, distribution: Distribution | None, *args: Any) -
             raise ValueError(
                 f"an argument has shape {shape}; pass one that broadcasts to {target.shape}"
             )
+    if distribution is not None:
+        require_floats(target)
+        if not any(isinstance(arg, jax.Array) for arg in args):
+            require_room(target, REACH[distribution](*args))
     return Draw(distribution, args, target.shape, target.dtype)
+
+
+def require_room(target: Target, reach: float | np.ndarray) -> None:
+    """Refuse a distribution whose tail, of this size, the dtype cannot hold."""
+    largest = float(reach.max(initial=0) if isinstance(reach, np.ndarray) else reach)
+    if largest > _largest_in(target.dtype):
+        raise ValueError(
+            f"values as large as {largest:.3g} can be drawn, and overflow {target.dtype}; "
+            "use a smaller scale or a wider dtype"
+        )
+
+
+@functools.cache
+def _largest_in(dtype: np.dtype) -> float:
+    if dtype == np.bool_:
+        return 1.0
+    return float((jnp.finfo if jnp.issubdtype(dtype, jnp.inexact) else jnp.iinfo)(dtype).max)
 
 
 def require_floats(target: Target) -> None:

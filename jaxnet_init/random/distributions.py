@@ -5,7 +5,7 @@ scalars of the same dtype, and is a module-level function so that one compiled p
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -63,14 +63,10 @@ def truncated_normal(u: Array, stddev: Array, mean: Array, lower: Any, upper: An
     """A standard normal cut to (lower, upper), then scaled and shifted."""
     lower, upper = jnp.asarray(lower, u.dtype), jnp.asarray(upper, u.dtype)
     low, high = lax.erf(lower / math.sqrt(2)), lax.erf(upper / math.sqrt(2))
-    x = jnp.maximum(low, u * (high - low) + low)
-    if u.dtype == np.float32:
-        is_inside = jnp.abs(x) < 1  # a far bound rounds to 1
-        z = jnp.where(
-            is_inside, _quantile(jnp.where(is_inside, x, 0)), jnp.where(x < 0, lower, upper)
-        )
-    else:
-        z = math.sqrt(2) * lax.erf_inv(x)
+    # A far bound's erf rounds to ±1, whose quantile is infinite. JAX then gives the bound itself.
+    edge = _below_one(u.dtype)
+    x = jnp.clip(u * (high - low) + low, -edge, edge)
+    z = _quantile(x) if u.dtype == np.float32 else math.sqrt(2) * lax.erf_inv(x)
     lower, upper = lax.stop_gradient((lower, upper))
     return jnp.clip(z, jnp.nextafter(lower, upper), jnp.nextafter(upper, lower)) * stddev + mean
 
@@ -84,6 +80,22 @@ def two_sigma_normal(u: Array, stddev: Array, mean: Array) -> Array:
     return lax.clamp(-edge, x * _rational(_CENTRE, (1 - x) * (1 + x)), edge) * stddev + mean
 
 
+# No normal is drawn further out: this is the quantile of the last float32 below 1, rounded up.
+_FARTHEST = 5.42
+
+# From a distribution's arguments, the largest size that its values can have.
+REACH: dict[Callable[..., Array], Callable[..., Any]] = {
+    uniform: lambda width, low: np.maximum(abs(low), abs(low + width)),
+    symmetric_uniform: abs,
+    normal: lambda stddev, mean: _FARTHEST * abs(stddev) + abs(mean),
+    log_normal: lambda stddev, mean: np.exp(np.minimum(_FARTHEST * stddev + mean, 700.0)),
+    two_sigma_normal: lambda stddev, mean: 2 * abs(stddev) + abs(mean),
+    truncated_normal: lambda stddev, mean, lower, upper: (
+        min(max(-lower, upper), _FARTHEST) * stddev + abs(mean)
+    ),
+}
+
+
 def _quantile(x: Array) -> Array:
     """√2 erf_inv(x), for float32 in (-1, 1)."""
     return x * _rational(_WHOLE, -jnp.log((1 - x) * (1 + x)))
@@ -91,8 +103,11 @@ def _quantile(x: Array) -> Array:
 
 def _open_interval(u: Array) -> Array:
     """Map [0, 1) into (-1, 1), where quantiles are finite."""
-    one = u.dtype.type(1)
-    return 2 * u - np.nextafter(one, -one)
+    return 2 * u - _below_one(u.dtype)
+
+
+def _below_one(dtype: np.dtype) -> np.floating:
+    return np.nextafter(dtype.type(1), dtype.type(0))
 
 
 def _rational(fit: tuple[Sequence[float], Sequence[float]], t: Array) -> Array:

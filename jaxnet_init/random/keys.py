@@ -25,7 +25,8 @@ def is_typed(key: Any) -> bool:
 def as_key(key: Any) -> jax.Array:
     """One typed key, from a typed or a legacy key."""
     if not is_typed(key):
-        if getattr(key, "dtype", None) != np.uint32 or key.ndim == 0 or key.shape[-1] not in (2, 4):
+        words = jax.random.key_dtype().itemsize // 4  # of the default generator
+        if getattr(key, "dtype", None) != np.uint32 or key.shape[-1:] != (words,):
             seed = key if isinstance(key, int | np.integer) else "seed"
             raise TypeError(f"key is {brief(key)}, not a PRNG key; pass jax.random.key({seed})")
         key = jax.random.wrap_key_data(key)

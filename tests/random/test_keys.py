@@ -77,3 +77,11 @@ def test_keys_are_the_same_in_another_process(key):
 def test_what_is_not_one_key_is_refused(use, bad, error, message):
     with pytest.raises(error, match=message):
         use(bad)
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "philox2x32", "philox4x32", "rbg"])
+def test_a_legacy_key_of_the_default_generator(generator):
+    spec = jx.Dense(3, 2)
+    with jax.default_prng_impl(generator):
+        legacy, typed = jx.init(spec, jax.random.PRNGKey(1)), jx.init(spec, jax.random.key(1))
+    np.testing.assert_array_equal(legacy["kernel"], typed["kernel"])
