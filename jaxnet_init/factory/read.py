@@ -10,8 +10,9 @@ from jaxnet_init.base.errors import listing, located, suggest
 from jaxnet_init.base.values import Value
 from jaxnet_init.core.outline import walk
 from jaxnet_init.core.paths import DEEPEST_NESTING
+from jaxnet_init.core.selectors import select
 from jaxnet_init.core.spec import Layer, Spec, Wrapper, as_spec
-from jaxnet_init.factory import registry
+from jaxnet_init.factory import registry, spelling
 
 # A level of a spec takes two of a config, and its initializers a few more.
 _DEEPEST = 2 * DEEPEST_NESTING + 10
@@ -22,7 +23,8 @@ def from_config(config: Mapping[str, Any]) -> Spec:
     """Build what `to_config` wrote, or a config written by hand.
 
     `user_type`, if present, beats `type`. Fields with defaults and `format_version` may be left
-    out. An unknown type or field, or a missing one, is an error with its place.
+    out. Rules may be a mapping, an initializer just its name, and a number text such as `"1e-5"`.
+    An unknown type or field, or a missing one, is an error with its place.
 
     >>> jx.from_config({"type": "Dense", "in_features": 4, "out_features": 2})
     Dense(4, 2)
@@ -81,9 +83,36 @@ def _read(data: Any, place: str, entries: Mapping[str, Any]) -> Any:
     with located(f"{place} ({fields['name']!r})" if isinstance(fields.get("name"), str) else place):
         required = [field.name for field in declared if _is_required(field)]
         _check_fields(kind, fields, [field.name for field in declared], required)
-    values = {name: read(item, f".{name}") for name, item in fields.items()}
+    values = {
+        field.name: _read_field(fields[field.name], entry, field, f"{place}.{field.name}", entries)
+        for field in declared
+        if field.name in fields
+    }
     with located(place, always=True):
         return entry._from_fields(values) if is_class else entry
+
+
+def _read_field(
+    data: object,
+    owner: type,
+    field: dataclasses.Field[object],
+    place: str,
+    entries: Mapping[str, Any],
+) -> object:
+    def named(name: str) -> object:
+        if name not in entries:
+            return name
+        return entries[name] if owner is select else _read({"type": name}, place, entries)
+
+    if (
+        isinstance(data, Mapping)
+        and not {"type", "user_type"} & {*data}
+        and spelling.takes_pairs(field)
+    ):
+        data = {key: _read(item, f"{place}[{key!r}]", entries) for key, item in data.items()}
+    else:
+        data = _read(data, place, entries)
+    return spelling.as_meant(data, field, named)
 
 
 def _split(data: Any, entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -115,7 +115,7 @@ def cyclic():
         ({"in_features": 1}, 'no "type" among'),
         (DENSE | {"use_bais": 0, "name": "a"}, r"\[1\] \('a'\): .*'use_bais'; did you mean 'use_b"),
         ({"type": "Dense", "in_features": 1}, r"^config\.layers\[1\]: Dense lacks 'out_features'"),
-        (DENSE | {"in_features": "4"}, r"^config\.layers\[1\]: Dense: in_features is '4'"),
+        (DENSE | {"in_features": "four"}, r"^config\.layers\[1\]: Dense: in_features is 'four'"),
         (DENSE | {"in_features": None}, "in_features is None"),
         (DENSE | {"bias_init": {"type": "zero"}}, r"\[1\]\.bias_init: .*did you mean 'zeros'"),
         (DENSE | {"bias_init": {"type": "zeros", "value": 1}}, "zeros has no field 'value'"),
@@ -124,7 +124,7 @@ def cyclic():
         ({"type": "dict", "items": [[1, DENSE], [1, DENSE]]}, "each key once"),
         ({"type": "list", "items": 3}, "items is 3"),
         ({"type": "float", "value": "1"}, "value is '1'"),
-        ("Dense", r"^config: Sequential: layer 1 is 'Dense'"),
+        ("Dense", r"^config\.layers: Dense lacks 'in_features'"),
         (cyclic(), "more than 100 specs deep"),
     ],
 )
