@@ -11,7 +11,7 @@ from jaxnet_init.core.outline import Site
 from jaxnet_init.initializers import constant, normal, uniform, variance_scaling, zeros
 from jaxnet_init.initializers.protocol import Compiled, Initializer
 from jaxnet_init.initializers.schemes import as_dl4j_name
-from jaxnet_init.initializers.target import Target
+from jaxnet_init.initializers.target import Shape, Target
 from jaxnet_init.layers.activation import PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import Conv, ConvTranspose
@@ -70,7 +70,8 @@ class keras(Preset):
 
     Kernels are Glorot-uniform by their shape, so groups, strides and gates go uncounted; attention
     has its true fans. A recurrent kernel is orthogonal as a whole, not by gate, and an LSTM's
-    forget bias is 1. Embeddings are uniform on ±0.05 and PReLU's slope is 0.
+    forget bias is 1. Embeddings are uniform on ±0.05 and PReLU's slope is 0. A convolution with a
+    group for each input is `DepthwiseConv`, whose kernel is (*window, in, multiplier).
     """
 
     def choose(self, site: Site) -> Initializer | None:
@@ -81,6 +82,10 @@ class keras(Preset):
                 return zeros
             case Recurrent(), _ if site.name == "recurrent_kernel":
                 return initializers.orthogonal(column_axis=-1)
+            case Conv() as layer, "weight" if _is_depthwise(layer):
+                window = math.prod(layer.kernel_size)
+                fans = window * layer.in_features, window * layer.out_features // layer.groups
+                return _WithFans(initializers.glorot_uniform(), *fans)
             case _, "weight" if not site.param.default_init:
                 return initializers.glorot_uniform(*site.param._axis_order()[1:])
         return site.param.default
@@ -107,26 +112,48 @@ class dl4j(Preset):
 
     Convolutions, transposed ones too, have fan-in in × window and fan-out out × window / stride;
     a depthwise one counts its multiplier as out. An embedding's fan-in is 1. Both kernels of an
-    LSTM have fan-in hidden and fan-out in + hidden.
+    LSTM have fan-in hidden and fan-out in + hidden. The output kernel of attention has the size of
+    one head as its fan-out. `XAVIER_LEGACY` goes by the first two axes of that library's layout.
     """
 
     name: str = static(default="XAVIER", check=as_dl4j_name)
 
     def choose(self, site: Site) -> Initializer | None:
         scheme = initializers.dl4j(self.name)
+        if self.name == "XAVIER_LEGACY" and (sizes := _leading_axes_in_dl4j(site)):
+            return normal(sum(sizes) ** -0.5)
         match site.layer, site.param.role:
             case _, "embedding":
                 return _WithFans(scheme, 1, site.param.shape[-1])
             case Conv() | ConvTranspose() as layer, "weight":
                 window, strides = math.prod(layer.kernel_size), layer.total_stride
-                is_depthwise = layer.groups == layer.in_features
-                outputs = layer.out_features // (layer.groups if is_depthwise else 1)
+                outputs = layer.out_features // (layer.groups if _is_depthwise(layer) else 1)
                 return _WithFans(scheme, layer.in_features * window, outputs * window / strides)
             case LSTM() as layer, "weight":
                 return _WithFans(scheme, layer.hidden, layer.in_features + layer.hidden)
+            case MultiHeadAttention() as layer, _ if site.name == "out/kernel":
+                return _WithFans(scheme, layer.features, layer.features // layer.num_heads)
             case _, "weight":
                 return scheme
         return site.param.default
+
+
+def _is_depthwise(layer: Conv | ConvTranspose) -> bool:
+    return layer.groups == layer.in_features > 1
+
+
+def _leading_axes_in_dl4j(site: Site) -> Shape | None:
+    """The first two sizes of a kernel as Deeplearning4j stores it, unless they are its channels."""
+    match site.layer, site.param.role:
+        case LSTM(), "weight":
+            return site.param.slice_shape
+        case MultiHeadAttention(), "weight" if site.name != "out/kernel":
+            return site.param.slice_shape[1:]
+        case Conv(kernel_size=(_, _)) as layer, "weight" if _is_depthwise(layer):
+            return layer.kernel_size
+        case ConvTranspose(kernel_size=(_, _, _)) as layer, "weight":
+            return layer.kernel_size[:2]
+    return None
 
 
 class _WithFans(Initializer):

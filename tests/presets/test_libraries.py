@@ -40,7 +40,7 @@ TWINS = [
     ),
     (jx.PReLU(), lambda m: m.PReLU(), lambda m: m.PReLU(shared_axes=(1, 2)), linen.PReLU()),
     (
-        jx.LayerNorm(40),
+        jx.LayerNorm(40, epsilon=1e-5),
         lambda m: m.LayerNorm(40),
         lambda m: m.LayerNormalization(),
         linen.LayerNorm(),
@@ -151,3 +151,28 @@ def test_dl4j(key, layer, path, fan_in, fan_out):
     for name, limit in limits.items():
         drawn = jx.init(jx.WithInit(layer, jx.presets.dl4j(name)), key)[path]
         assert float(drawn.max()) == pytest.approx(limit, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "path", "expected"),
+    [
+        (jx.LSTM(64, 128), "xavier_legacy", "kernel", (64 + 4 * 128) ** -0.5),
+        (jx.LSTM(64, 128), "xavier_legacy", "recurrent_kernel", (128 + 4 * 128) ** -0.5),
+        (jx.MultiHeadAttention(256, 8), "xavier", "out/kernel", (2 / (256 + 32)) ** 0.5),
+    ],
+)
+def test_dl4j_where_its_layout_decides(key, layer, name, path, expected):
+    drawn = by_path(jx.init(jx.WithInit(layer, jx.presets.dl4j(name)), key))[path]
+    assert float(drawn.std()) == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("multiplier", [1, 8])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_keras_depthwise(multiplier):
+    keras = peer("keras")
+    keras.utils.set_random_seed(0)
+    twin = keras.layers.DepthwiseConv2D(5, depth_multiplier=multiplier)
+    twin.build((1, 8, 8, 40))
+    layer = jx.Conv(40, 40 * multiplier, (5, 5), groups=40)
+    theirs = dict(zip(jx.param_keys(layer), twin.get_weights(), strict=True))
+    assert_drawn_alike(layer, jx.presets.keras(), theirs)
