@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, Sharding
+lazy from jax.experimental.multihost_utils import process_allgather
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.runtime import is_eager
@@ -54,3 +55,13 @@ def place(array: jax.Array, sharding: Sharding) -> jax.Array:
     if sharding.mesh.are_all_axes_explicit:
         return jax.sharding.reshard(array, sharding)
     return jax.jit(lambda array: array, out_shardings=sharding)(array)
+
+
+def fetch(tree: object) -> Any:
+    """`jax.device_get`, also of arrays that other processes hold parts of. All have to call it."""
+
+    def whole(array: object) -> object:
+        is_here = not isinstance(array, jax.Array) or array.is_fully_addressable
+        return array if is_here else process_allgather(array, tiled=True)
+
+    return jax.device_get(jax.tree.map(whole, tree))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.host import on_host
 from jaxnet_init.base.runtime import vector_jit
+from jaxnet_init.base.shards import fetch
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Layer, Spec, Wrapper
 from jaxnet_init.core.trees import read
@@ -62,7 +63,7 @@ class Stats:
                 f"these are the statistics of {shape[:-1]} calls; "
                 "take one, as in jax.tree.map(lambda a: a[-1], stats)"
             )
-        layers, params, x = jax.device_get((self.layers, self.params, self.input))
+        layers, params, x = fetch((self.layers, self.params, self.input))
         return Report(self._rows, layers, params, find(self._rows, layers, params, x))
 
 
@@ -114,7 +115,7 @@ def _of_function(fn: Any, params: Any, x: Any, loss: Loss | None, *for_specs: An
             )
         check_batch_and_loss(x, loss)
         rows, *tables = any_model.measure(fn, params, x, loss)
-    return _assembled(np, rows, *jax.device_get((*tables, _of_input(x, None))))
+    return _assembled(np, rows, *fetch((*tables, _of_input(x, None))))
 
 
 def layer_stats(

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.extend.core.primitives import convert_element_type_p
 
 from jaxnet_init.base import checks
@@ -19,6 +20,8 @@ from jaxnet_init.base.runtime import collector_paused, plainly
 from jaxnet_init.tracing import in_numpy
 from jaxnet_init.tracing.graph import Op, Var, Walker, needed, run, sources, trace
 from jaxnet_init.tracing.tiles import Draws
+
+_XLAS_KEYS = [jax.random.key_dtype(impl) for impl in ("rbg", "unsafe_rbg")]
 
 
 def fast_init(fn: Callable[..., Any], *args: Any) -> Any:
@@ -58,10 +61,10 @@ class _Unlooper(Walker):
         (body,), (consts, carries) = op.bodies, op.scan_layout()
         carried = set(op.carries())
         for inner in body.ops:
-            if not carried.isdisjoint(inner.inputs):
+            if not (carried.isdisjoint(inner.inputs) and _maps_alike(inner.eqn)):
                 carried.update(inner.outputs)
         free = {i: y for i, y in enumerate(body.outputs) if i >= carries and y not in carried}
-        if not free:
+        if not (free and op.params["length"]):
             return results
         steps = needed(body.ops, free.values())
         used = set(sources(steps, free.values()))
@@ -74,10 +77,24 @@ class _Unlooper(Walker):
         axes = tuple(None if i < consts else 0 for i in taken)
         mapped = jax.vmap(step, axes, axis_size=op.params["length"])
         inputs = [op.inputs[i] for i in taken]
-        jaxpr = trace(mapped, *(var.aval for var in inputs)).jaxpr
+        try:
+            jaxpr = trace(mapped, *(var.aval for var in inputs)).jaxpr
+        except NotImplementedError:  # a user's primitive needs no rule for `vmap`
+            return results
         for index, var in zip(free, self.inline(jaxpr, inputs, ops, op.calls), strict=True):
             results[index] = var
         return results
+
+
+def _maps_alike(eqn: JaxprEqn) -> bool:
+    """Whether `vmap` gives what a loop does. It changes a callback's calls, and XLA's own bits."""
+    dtypes = (getattr(var.aval, "dtype", None) for var in eqn.invars)
+    return not (
+        eqn.effects
+        or "vmap_method" in eqn.params
+        or eqn.primitive.name.startswith("rng_")
+        or any(dtype in _XLAS_KEYS for dtype in dtypes)
+    ) and all(_maps_alike(each) for inner in jaxprs_in_params(eqn.params) for each in inner.eqns)
 
 
 class _Plan:
@@ -90,9 +107,9 @@ class _Plan:
         self.sources = sources(self.ops, self.outputs)
         draws = [op for op in self.ops if op.name == "random_bits"]
         self.keys = [op.inputs[0] for op in draws if in_numpy.counts_up(op)]
-        self.is_for_jit = (
-            bool(jaxpr.effects) or walker.saw_placement or bool(draws and not self.keys)
-        )
+        # Writes to a reference inside the function are no effect of the whole, but have an order.
+        has_effects = bool(jaxpr.effects) or any(op.eqn.effects for op in ops)
+        self.is_for_jit = has_effects or walker.saw_placement or bool(draws and not self.keys)
         self.compiled = functools.cache(_compiled)
 
 
@@ -135,12 +152,15 @@ class _Run:
             self._store(self._by_jit(keys))  # one small program opens the way to their draws
             self._without_compiling()
         rest = self._by_jit([v for v in plan.outputs if v not in self._known or v.aval.weak_type])
-        return [
-            jax.device_put(rest[var], self._device, may_alias=False)
-            if var in rest
-            else in_numpy.to_jax(self._own(self._known[var]), var, self._device)
-            for var in plan.outputs
-        ]
+
+        def output(var: Var) -> jax.Array:
+            if var not in rest:
+                return in_numpy.to_jax(self._own(self._known[var]), var, self._device)
+            if var.aval.dtype == jax.dtypes.float0:  # the gradient of an integer, on no device
+                return rest[var]
+            return jax.device_put(rest[var], self._device, may_alias=False)
+
+        return [output(var) for var in plan.outputs]
 
     def _store(self, values: dict[Var, Any]) -> None:
         for var, value in values.items():

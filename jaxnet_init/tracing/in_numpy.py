@@ -29,7 +29,7 @@ _UNDERSTOOD = {
 def fits_numpy(var: Var) -> bool:
     """Whether NumPy can hold it."""
     dtype = getattr(var.aval, "dtype", None)
-    return isinstance(dtype, np.dtype) or dtype == _KEY
+    return (isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0) or dtype == _KEY
 
 
 def to_numpy(value: Any, var: Var) -> np.ndarray:
@@ -117,6 +117,11 @@ def _split(params: Any, keys: np.ndarray) -> np.ndarray:
     return _fold_in(keys.reshape(keys.shape + (1,) * len(shape)), counters)
 
 
+def _seed(_: object, seed: np.ndarray) -> np.ndarray:
+    """A seed of under 64 bits fills the low word, with its sign."""
+    return (seed if seed.itemsize == 8 else seed.astype(np.uint32)).astype(np.uint64)
+
+
 def _broadcast(array: np.ndarray, shape: Any, kept: Any) -> np.ndarray:
     new = [axis for axis in range(len(shape)) if axis not in kept]
     return np.broadcast_to(np.expand_dims(array, new), shape)
@@ -153,7 +158,7 @@ _LAYOUTS: dict[str, Callable[..., Any]] = {
     "transpose": lambda p, x: x.transpose(p["permutation"]),
     "unstack": lambda p, x: list(np.moveaxis(x, p["axis"], 0)),
     "random_fold_in": lambda _, keys, data: _fold_in(keys, data.astype(np.uint32)),
-    "random_seed": lambda _, seed: seed.view(f"u{seed.itemsize}").astype(np.uint64),
+    "random_seed": _seed,
     "random_split": _split,
     "random_unwrap": lambda _, keys: words(keys),
     "random_wrap": lambda _, data: _wrap(data),

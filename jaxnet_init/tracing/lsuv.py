@@ -15,6 +15,7 @@ import numpy as np
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
 from jaxnet_init.base.runtime import is_eager, working_dtype
+from jaxnet_init.base.shards import fetch
 from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.initialize import init_state
 from jaxnet_init.core.param import WEIGHT_ROLES
@@ -58,7 +59,7 @@ def lsuv(spec_or_fn: Any, params: Any, *args: Any, **options: Any) -> Any:
     plan = _Plan(model, Uses(model))
     changed, failures = jax.jit(plan.calibrate)(model.params.arrays, model.args.arrays)
     report = functools.partial(_report, plan.refused)
-    report(jax.device_get(failures)) if is_eager() else jax.debug.callback(report, failures)
+    report(fetch(failures)) if is_eager() else jax.debug.callback(report, failures)
     return model.with_params(changed)
 
 

@@ -137,6 +137,27 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
     for array, expected in zip(jax.tree.leaves(jx.init(spec, key, sharding=sharding)), whole):
         for share in array.addressable_shards:
             np.testing.assert_allclose(share.data, np.asarray(expected)[share.index], atol=1e-6)
+
+net = jx.Repeat(jx.Sequential(jx.Dense(8, 8), jx.Activation("tanh")), 4)
+x = np.random.default_rng(0).standard_normal((8, 3, 8), np.float32)
+mask = (x[..., 0] > -1).astype(np.int32)
+alone = jx.apply(net, jx.init(net, key), x, mask=mask), jx.diagnose(net, jx.init(net, key), x)
+mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
+split = jax.NamedSharding(mesh, jax.P("a"))
+params, (xs, masks) = jx.init(net, key, sharding=split), jax.device_put((x, mask), split)
+for each in jx.apply(net, params, xs, mask=masks).addressable_shards:
+    np.testing.assert_allclose(each.data, np.asarray(alone[0])[each.index], atol=1e-5)
+for report in (
+    jx.diagnose(net, params, xs),
+    jax.jit(jx.layer_stats)(net, params, xs).report(),
+    jx.diagnose(lambda params, x: jx.apply(net, params, x), params, xs),
+):
+    for table, name in (("layers", "std"), ("params", "grad_mean_abs")):
+        ours, expected = ([row[name] for row in r.to_dict()[table]] for r in (report, alone[1]))
+        np.testing.assert_allclose(ours, expected, rtol=1e-3)
+calibrated = jax.jit(jx.apply)(net, jx.lsuv(net, params, xs), xs)
+expected = jx.apply(net, jx.lsuv(net, jx.init(net, key), x), x)
+np.testing.assert_allclose(calibrated.std(), expected.std(), 1e-3)
 print([share.index[0].start for share in array.addressable_shards])
 """
 

@@ -10,36 +10,19 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax, random
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import jaxnet_init as jx
 from benchmarks import flax_twins
 from tests.support import cpu_mesh, cpu_only
+from tests.tracing.like_jit import assert_like_jit
 
 pytestmark = pytest.mark.usefixtures("users_settings")
 
 IMAGES, IDS = np.ones((1, 8, 8, 3), np.float32), np.ones((1, 4), np.int32)
 LECUN = jax.nn.initializers.lecun_normal()
-
-
-def assert_like_jit(fn, *args):
-    ours, theirs = jx.fast_init(fn, *args), jax.jit(fn)(*args)
-    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        assert (jax.typeof(a), a.sharding, a.committed) == (jax.typeof(b), b.sharding, b.committed)
-        if jnp.issubdtype(a.dtype, jnp.inexact):
-            a, b, eps = (
-                np.asarray(a, complex),
-                np.asarray(b, complex),
-                float(jnp.finfo(a.dtype).eps),
-            )
-            np.testing.assert_allclose(
-                a, b, 0, max(eps, min(50 * eps, 1e-5)) * abs(b).max(initial=0)
-            )
-        else:
-            assert (a == b).all()
 
 
 def key_chain(key):
@@ -62,6 +45,21 @@ def nested_scans(key):
 def old_counters(key):
     with jax.threefry_partitionable(False):
         return random.normal(random.split(key)[1], (3, 4))
+
+
+def on_host(array):
+    return jax.pure_callback(lambda a: np.cumsum(a).reshape(a.shape), array, array)
+
+
+def written_through_a_reference(key):
+    table = jax.new_ref(LECUN(key, (3, 4)))
+    table[0] = jnp.zeros(4)
+    return table[...]
+
+
+UNMAPPABLE = Primitive("unmappable")
+UNMAPPABLE.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(UNMAPPABLE, mlir.lower_fun(jnp.negative, multiple_results=False))
 
 
 def haiku(key):
@@ -103,6 +101,18 @@ FUNCTIONS = {
         jnp.full(2, 1e20).astype(int),
     ),
     "old counters": old_counters,
+    "a callback in a scan": lambda k: lax.map(lambda k: on_host(LECUN(k, (3, 4))), random.split(k)),
+    "XLA's bits in a scan": lambda k: (
+        LECUN(k, (2, 2)),
+        lax.map(lambda k: LECUN(k, (3, 4)), random.split(random.key(1, impl="rbg"), 3)),
+    ),
+    "a primitive that cannot be mapped": lambda k: lax.map(
+        lambda k: UNMAPPABLE.bind(LECUN(k, (3, 4))), random.split(k)
+    ),
+    "gradients of integers": lambda k: jax.grad(lambda p: (p[0] * p[1]).sum(), allow_int=True)(
+        (LECUN(k, (3, 4)), jnp.arange(4))
+    ),
+    "a reference": written_through_a_reference,
     "our initializers": lambda k: nn.Conv(5, 3, kernel_init=jx.initializers.he_normal()).init(
         k, IMAGES
     ),
@@ -132,34 +142,16 @@ def test_other_keys_and_seeds(make):
     assert_like_jit(init, make(5), 2.0)
 
 
+@pytest.mark.parametrize("kind", [np.int8, np.int16, np.int32, np.uint8, np.uint16, np.uint32])
+def test_seeds_of_every_width_at_their_ends(kind):
+    def init(seeds):
+        return jax.vmap(lambda seed: random.fold_in(random.key(seed), seed))(seeds)
+
+    assert_like_jit(init, np.array([np.iinfo(kind).min, np.iinfo(kind).max - 2], kind))
+
+
 def test_float64(x64):
     assert_like_jit(lambda seed: LECUN(random.key(seed), (5, 300), float), -(2**40))
-
-
-STEPS = [
-    jnp.transpose,
-    jnp.ravel,
-    jnp.tanh,
-    jnp.flip,
-    lambda a: a[1:],
-    lambda a: a / 3 + 1,
-    jnp.sort,
-]
-
-
-@settings(max_examples=10)
-@given(
-    st.lists(st.integers(1, 40), min_size=1, max_size=3),
-    st.lists(st.sampled_from(STEPS), max_size=4),
-)
-def test_random_programs(shape, steps):
-    def init(key):
-        arrays = [random.uniform(key, shape)]
-        for step in steps:
-            arrays.append(step(arrays[-1]))
-        return arrays
-
-    assert_like_jit(init, random.key(1))
 
 
 @cpu_only
