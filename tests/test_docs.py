@@ -45,6 +45,7 @@ def test_docstring(docstring):
 
 
 @pytest.mark.parametrize(("example", "least"), [("resnet", 95), ("gpt", 45), ("tagger", 95)])
+@pytest.mark.slow
 def test_an_example_learns(example, least):
     assert accuracy_in(run_python("-m", f"examples.{example}")) >= least
 

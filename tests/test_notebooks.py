@@ -10,6 +10,7 @@ NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_notebook(path):
     notebook = nbformat.read(path, as_version=4)
     saved = [output for cell in notebook.cells for output in cell.get("outputs", ())]

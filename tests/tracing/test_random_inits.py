@@ -78,6 +78,7 @@ def programs(draw):
 
 @settings(max_examples=60)
 @given(programs(), st.sampled_from(GENERATORS), st.sampled_from(SEEDS))
+@pytest.mark.slow
 def test_random_programs(program, generator, seed):
     def init(seed):
         return program(random.key(seed, impl=generator)), random.uniform(random.key(seed), (2,))
