@@ -11,9 +11,11 @@ from jaxnet_init.containers.branches import Parallel, Residual
 from jaxnet_init.containers.repeat import Repeat
 from jaxnet_init.containers.sequential import Sequential
 from jaxnet_init.core.context import Context
+from jaxnet_init.core.derived import Derived
 from jaxnet_init.core.flat import flatten, unflatten
 from jaxnet_init.core.forward import apply, apply_with_state
 from jaxnet_init.core.initialize import init, init_state
+from jaxnet_init.core.merge import merge
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.queries import (
     bias_keys,
@@ -29,7 +31,9 @@ from jaxnet_init.core.spec import Layer, Wrapper, unwrap
 from jaxnet_init.factory.read import from_config
 from jaxnet_init.factory.registry import register
 from jaxnet_init.factory.write import to_config
+from jaxnet_init.graph.adopt import adopt, infer
 from jaxnet_init.initializers.protocol import Initializer
+from jaxnet_init.interop.fast_init import fast_init
 from jaxnet_init.layers.activation import Activation, PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import Conv, ConvTranspose
@@ -45,13 +49,12 @@ from jaxnet_init.presets.moments import gain
 from jaxnet_init.presets.with_init import WithInit
 from jaxnet_init.random.keys import key_for
 from jaxnet_init.reports.metrics import Metrics
+from jaxnet_init.reports.outputs import outputs
 from jaxnet_init.reports.plots import plot_reports
 from jaxnet_init.reports.stats import diagnose, grad_with_stats, layer_stats
 from jaxnet_init.reports.summary import summary
-from jaxnet_init.tracing.fast_init import fast_init
-from jaxnet_init.tracing.infer import infer
-from jaxnet_init.tracing.lsuv import lsuv
-from jaxnet_init.tracing.reinit import reinit
+from jaxnet_init.schemes.lsuv import lsuv
+from jaxnet_init.schemes.reinit import reinit
 from jaxnet_init.training.optimizer import decay_mask, optimizer
 from jaxnet_init.weights.pretrained import Pretrained
 from jaxnet_init.wrappers.frozen import Frozen
@@ -88,6 +91,7 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "Dense",
+    "Derived",
     "DropConnect",
     "Dropout",
     "Embedding",
@@ -120,6 +124,7 @@ __all__ = [
     "WeightNoise",
     "WithInit",
     "Wrapper",
+    "adopt",
     "alpha_dropout",
     "alpha_dropout_affine",
     "apply",
@@ -147,8 +152,10 @@ __all__ = [
     "layer_stats",
     "leaf",
     "lsuv",
+    "merge",
     "num_params",
     "optimizer",
+    "outputs",
     "param_keys",
     "plot_reports",
     "presets",

@@ -1,7 +1,5 @@
 """Sets that weights are projected onto after each update. `Constrained` attaches them."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -81,7 +79,7 @@ def _clip_norms(weights: jax.Array, axes: tuple[int, ...], low: Scalar, high: Sc
     return jnp.where(wanted == norms, wide, clipped).astype(weights.dtype)
 
 
-def as_constraint(value: Any, name: str) -> Constraint:
+def as_constraint(value: object, name: str) -> Constraint:
     """Check an argument that takes a constraint, or a function from an array to one like it."""
     if isinstance(value, Constraint):
         return value

@@ -9,15 +9,16 @@ from flax import linen as nn
 from flax.core import unfreeze
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.arrays import Arrays
 from jaxnet_init.base.errors import located
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.forward import apply_with_state
-from jaxnet_init.core.spec import Spec, as_module
+from jaxnet_init.core.spec import Layer, Wrapper, as_module
+from jaxnet_init.interop import hosting
+from jaxnet_init.interop.fast_init import fast_init
 from jaxnet_init.noise.selu import STANDARD
 from jaxnet_init.random.keys import as_key
-from jaxnet_init.tracing.fast_init import fast_init
-from jaxnet_init.tracing.model import Arrays
-from jaxnet_init.tracing.reinit import reinit
-from jaxnet_init.training import hosting
+from jaxnet_init.schemes.reinit import reinit
 
 __all__ = ["AlphaDropout", "Module", "init"]
 
@@ -39,7 +40,7 @@ class Module(nn.Module):
     {'params': ['batch_norm_0', 'dense_0'], 'batch_stats': ['batch_norm_0']}
     """
 
-    spec: Spec
+    spec: Layer | Wrapper
     param_dtype: Any = None
     sharding: Any = None
 
@@ -112,7 +113,9 @@ class AlphaDropout(nn.Dropout):
         return inputs if is_off else hosting.drop(self, inputs, next_key)
 
 
-def init(model: nn.Module, rngs: Any, *args: Any, rules: Any = None, **kwargs: Any) -> Any:
+def init(
+    model: nn.Module, rngs: PyTree, *args: PyTree, rules: object = None, **kwargs: Any
+) -> PyTree:
     """Return `model.init(rngs, *args, **kwargs)` through `jx.fast_init`, and then apply `rules`.
 
     Arguments other than arrays, such as `train=False`, stay static, and a `jax.ShapeDtypeStruct`
@@ -129,12 +132,12 @@ def init(model: nn.Module, rngs: Any, *args: Any, rules: Any = None, **kwargs: A
     for name, key in streams.items():
         with located(f"the stream {name!r}"):
             as_key(key)
-    inputs = Arrays((args, kwargs))
+    inputs = Arrays.of((args, kwargs))
     real = [None if isinstance(array, jax.ShapeDtypeStruct) else array for array in inputs.arrays]
 
-    def call(method: Callable[..., Any], first: Any, real: list[Any], **options: Any) -> Any:
+    def call(method: Callable[..., Any], first: PyTree, real: list[Any], **options: Any) -> PyTree:
         pairs = zip(real, inputs.arrays, strict=True)
-        args, kwargs = inputs.rebuild(
+        args, kwargs = inputs.skeleton.filled(
             [jnp.zeros_like(like) if a is None else a for a, like in pairs]
         )
         return method(first, *args, **kwargs | options)
@@ -143,9 +146,9 @@ def init(model: nn.Module, rngs: Any, *args: Any, rules: Any = None, **kwargs: A
     if rules is None:
         return variables
 
-    def forward(params: Any, real: list[Any]) -> Any:
-        changed = {**variables, "params": params}
-        return call(model.apply, changed, real, rngs=streams, mutable=True)[0]
+    def forward(params: PyTree, real: list[Any]) -> PyTree:
+        # Without the other collections, the call is that of `init`: a cache takes no step.
+        return call(model.apply, {"params": params}, real, rngs=streams, mutable=True)[0]
 
     key = streams.get("params", next(iter(streams.values())))
     params = reinit(forward, variables.get("params"), key, real, rules=rules)

@@ -9,13 +9,14 @@ from flax import nnx
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.forward import apply_with_state
-from jaxnet_init.core.spec import Sealed, Spec, as_module
+from jaxnet_init.core.spec import Layer, Sealed, Wrapper, as_module
+from jaxnet_init.interop import hosting
+from jaxnet_init.interop.fast_init import fast_init
 from jaxnet_init.noise.selu import STANDARD, as_fixed_point
 from jaxnet_init.random.keys import as_key
-from jaxnet_init.tracing.fast_init import fast_init
-from jaxnet_init.tracing.reinit import reinit
-from jaxnet_init.training import hosting
+from jaxnet_init.schemes.reinit import reinit
 
 __all__ = ["AlphaDropout", "Module", "init"]
 
@@ -40,7 +41,12 @@ class Module(nnx.Module):
     """
 
     def __init__(
-        self, spec: Spec, *, rngs: nnx.Rngs, param_dtype: Any = None, sharding: Any = None
+        self,
+        spec: Layer | Wrapper,
+        *,
+        rngs: nnx.Rngs,
+        param_dtype: Any = None,
+        sharding: Any = None,
     ) -> None:
         with located("Module"):
             param_names, state_names = hosting.top_names(as_module(spec, "spec"))
@@ -67,7 +73,7 @@ class Module(nnx.Module):
             self.rngs = rngs["dropout"].fork()
 
     @property
-    def spec(self) -> Spec:
+    def spec(self) -> Layer | Wrapper:
         return self._sealed.spec
 
     def set_view(
@@ -107,7 +113,7 @@ def _box(kind: type, array: jax.Array, names: hosting.Names | None) -> Any:
     return kind(array) if names is None else kind(array, out_sharding=names)
 
 
-def _merged(first: Any, second: Any) -> dict[str, Any]:
+def _merged(first: PyTree, second: PyTree) -> dict[str, Any]:
     both = {name: _merged(first[name], second[name]) for name in first.keys() & second.keys()}
     return {**first, **second, **both}
 
@@ -132,7 +138,7 @@ def _store(variables: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) 
             variables[name][...] = value
 
 
-def _next_key(rngs: Any, stream: str) -> jax.Array:
+def _next_key(rngs: PyTree, stream: str) -> jax.Array:
     rngs = rngs[stream] if isinstance(rngs, nnx.Rngs) else rngs
     return rngs() if isinstance(rngs, nnx.RngStream) else as_key(rngs)
 
@@ -168,7 +174,7 @@ class AlphaDropout(nnx.Dropout):
 
 
 def init[Model](
-    make_model: Callable[[nnx.Rngs], Model], key: jax.Array, *args: Any, rules: Any = None
+    make_model: Callable[[nnx.Rngs], Model], key: jax.Array, *args: PyTree, rules: object = None
 ) -> Model:
     """Return `make_model(nnx.Rngs(key))` through `jx.fast_init`, and then apply `rules`.
 
@@ -193,7 +199,7 @@ def init[Model](
     def make(key: jax.Array) -> Any:
         return nnx.split(make_model(nnx.Rngs(key)), nnx.Param, ...)
 
-    def forward(params: Any, *args: Any) -> Any:
+    def forward(params: PyTree, *args: PyTree) -> PyTree:
         model: Any = nnx.merge(graph, params, rest, copy=True)
         return model(*args)
 

@@ -5,8 +5,6 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxnet_init.base import runtime
-
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -20,11 +18,6 @@ settings.load_profile("seeded")
 
 # JAX's caches hold millions of objects, and collections would go over them again and again.
 gc.set_threshold(100_000, 20, 1000)
-
-
-@pytest.fixture(autouse=True)
-def no_request_has_recurred():
-    runtime._calls.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -10,12 +10,14 @@ from jax.sharding import AxisType
 from jax.test_util import check_grads
 
 import jaxnet_init as jx
+from tests import models
 from tests.specs import SPECS
 from tests.support import by_path, cpu_mesh, normals, run
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 X = normals(2, 6, 4)
+EVERY = [*SPECS, *(models.model(name).adopted() for name in models.NAMES)]
 
 
 def forward(spec, params, x, key, mask=None):
@@ -27,7 +29,7 @@ class EverySpec(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_device=True)
     def test_init_and_apply(self):
         key = jax.random.key(0)
-        for spec in SPECS:
+        for spec in EVERY:
             params = jx.init(spec, key)
             chex.assert_trees_all_close(self.variant(jx.init)(spec, key), params, atol=1e-6)
             output = self.variant(forward)(spec, params, X, key)
@@ -39,7 +41,7 @@ class EverySpec(chex.TestCase):
             return forward(spec, jx.init(spec, key), X, key)
 
         keys = jax.random.split(jax.random.key(0), 3)
-        for spec in SPECS:
+        for spec in EVERY:
             mapped = self.variant(jax.vmap(start, (None, 0)))(spec, keys)
             np.testing.assert_allclose(mapped, [start(spec, key) for key in keys], atol=1e-5)
 
@@ -49,20 +51,25 @@ class EverySpec(chex.TestCase):
             return jnp.sin(forward(spec, params, x, key)).sum()
 
         key = jax.random.key(0)
-        for spec in SPECS:
+        for spec in EVERY:
             params = jx.init(spec, key)
             grads = by_path(self.variant(jax.grad(loss))(params, X, spec, key))
             moving = {path for path, grad in grads.items() if grad.any()}
             assert moving == {path for path, p in jx.describe(spec).items() if not p.frozen}
 
 
-@pytest.mark.parametrize("spec", SPECS, ids=range(len(SPECS)))
+each_own = pytest.mark.parametrize("spec", SPECS, ids=range(len(SPECS)))
+each = pytest.mark.parametrize("spec", EVERY, ids=range(len(EVERY)))
+
+
 class TestEach:
+    @each_own
     @pytest.mark.slow
     def test_input_gradients_match_finite_differences(self, spec, key, x64):
         params = jx.init(spec, key, dtype=np.float64)
         check_grads(lambda x: forward(spec, params, x, key), (X.astype(np.float64),), 1, eps=1e-6)
 
+    @each_own
     @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
     @pytest.mark.slow
     def test_half_precision(self, spec, key, dtype):
@@ -71,6 +78,7 @@ class TestEach:
         chex.assert_trees_all_equal(params, rounded, strict=True)
         assert forward(spec, params, X.astype(dtype), key).dtype == dtype
 
+    @each
     @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
     @pytest.mark.slow
     def test_a_sharded_batch_changes_nothing(self, spec, key, axis_type):
@@ -85,10 +93,12 @@ class TestEach:
             sharded = grads(params, *jax.device_put((X, mask), jax.P("a")))
         chex.assert_trees_all_close(*jax.device_get((sharded, expected)), atol=1e-4)
 
+    @each
     def test_it_lowers_for_every_platform(self, spec, key):
         export = jax.export.export(jax.jit(forward), platforms=("cpu", "cuda", "tpu"))
         assert "custom_call" not in export(spec, jx.init(spec, key), X, key).mlir_module()
 
+    @each_own
     def test_it_is_a_value(self, spec):
         twins = [
             pickle.loads(pickle.dumps(spec)),
@@ -108,4 +118,4 @@ def test_every_public_spec_is_listed():
 
 
 def test_different_specs_have_different_treedefs():
-    assert len({jax.tree.structure(spec) for spec in SPECS}) == len(SPECS)
+    assert len({jax.tree.structure(spec) for spec in EVERY}) == len(EVERY)

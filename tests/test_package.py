@@ -20,8 +20,10 @@ RANKS = {
     "factory": 5,
     "presets": 5,
     "weights": 5,
-    "tracing": 6,
-    "reports": 6,
+    "graph": 6,
+    "schemes": 7,
+    "reports": 7,
+    "interop": 7,
 }
 SOURCES = sorted((ROOT / "jaxnet_init").glob("*/*.py"))
 
@@ -43,14 +45,14 @@ def test_imports_point_one_way_and_are_public(folder):
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    def at_top(source):
-        body = ast.parse(source.read_text(encoding="utf-8")).body
-        return [node for node in body if isinstance(node, ast.ImportFrom)]
+    def anywhere(source):
+        nodes = ast.walk(ast.parse(source.read_text(encoding="utf-8")))
+        return [node for node in nodes if isinstance(node, ast.ImportFrom)]
 
     graph = {
         f"jaxnet_init.{source.parent.name}.{source.stem}": {
             name
-            for n in at_top(source)
+            for n in anywhere(source)
             for name in (n.module, *(f"{n.module}.{a.name}" for a in n.names))
         }
         for source in SOURCES

@@ -17,13 +17,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.typing import DTypeLike
 
 from jaxnet_init.base.errors import suggest
+from jaxnet_init.base.types import PyTree
 
 type Check = Callable[[Any, str], Any]
 
 # A Python number, or an array where the number is traced.
-Scalar = Any
+type Scalar = float | jax.Array
 
 ARRAY_TYPES = (np.ndarray, np.generic, jax.Array)
 
@@ -50,14 +52,14 @@ def optional(check: Check) -> Check:
 def one_or_several(check: Check) -> Check:
     """One value or a sequence of them, as a tuple."""
 
-    def check_each(value: Any, name: str) -> tuple[Any, ...]:
+    def check_each(value: object, name: str) -> tuple[Any, ...]:
         items = value if isinstance(value, tuple | list) else [value]
         return tuple(check(item, f"an item of {name}") for item in items)
 
     return check_each
 
 
-def not_uncalled(value: Any, name: str, base: type, arguments: str = "...") -> None:
+def not_uncalled(value: object, name: str, base: type, arguments: str = "...") -> None:
     """Refuse a class where an instance of it belongs."""
     if isinstance(value, type) and issubclass(value, base):
         raise TypeError(
@@ -78,7 +80,7 @@ def integer(value: Any, name: str) -> int:
 def at_least(least: int) -> Check:
     """An integer no smaller than `least`."""
 
-    def check(value: Any, name: str) -> int:
+    def check(value: object, name: str) -> int:
         if (count := integer(value, name)) < least:
             raise ValueError(f"{name} is {count}; pass an integer of {least} or more")
         return count
@@ -90,7 +92,7 @@ size = at_least(1)
 count = at_least(0)
 
 
-def text(value: Any, name: str) -> str:
+def text(value: object, name: str) -> str:
     """A string."""
     if not isinstance(value, str):
         raise TypeError(f"{name} is {brief(value)}; pass a string, in quotes")
@@ -104,7 +106,7 @@ def integers(value: Any, name: str) -> tuple[int, ...]:
     return (integer(value, name),)
 
 
-def shape(value: Any, name: str) -> tuple[int, ...]:
+def shape(value: object, name: str) -> tuple[int, ...]:
     """Sizes of zero or more."""
     sizes = integers(value, name)
     if min(sizes, default=0) < 0:
@@ -136,7 +138,7 @@ def numbers(value: Any, name: str) -> Any:
     return array
 
 
-def not_empty(tree: Any) -> None:
+def not_empty(tree: PyTree) -> None:
     """Refuse inputs on which nothing can be measured."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, ARRAY_TYPES)]
     if arrays and not arrays[0].size:
@@ -144,12 +146,12 @@ def not_empty(tree: Any) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     """Whether it is a real float. Cached, like all that a tiny eager call has to ask."""
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def as_array(value: Any) -> jax.Array:
+def as_array(value: object) -> jax.Array:
     """One array. `jnp.asarray` would stack several, and is slow even when it has nothing to do."""
     if isinstance(value, jax.Array):
         return value
@@ -162,7 +164,7 @@ def as_array(value: Any) -> jax.Array:
     return jnp.asarray(value)
 
 
-def floats(value: Any, name: str) -> jax.Array:
+def floats(value: object, name: str) -> jax.Array:
     """A JAX array of real floats."""
     array = as_array(value)
     if not is_float(array.dtype):
@@ -170,7 +172,7 @@ def floats(value: Any, name: str) -> jax.Array:
     return array
 
 
-def flag(value: Any, name: str) -> bool:
+def flag(value: object, name: str) -> bool:
     """A bool that is known before tracing."""
     if type(value) is bool:
         return value
@@ -200,7 +202,7 @@ def real(value: Any, name: str) -> Scalar:
 def within(low: float, high: float, wanted: str) -> Check:
     """A finite number in the closed interval."""
 
-    def check(value: Any, name: str) -> Scalar:
+    def check(value: object, name: str) -> Scalar:
         number = real(value, name)
         if isinstance(number, float) and not (low <= number <= high and math.isfinite(number)):
             raise ValueError(f"{name} is {number}; pass {wanted}")
@@ -217,7 +219,7 @@ probability = within(0.0, 1.0, "a probability in [0, 1]")
 def or_array(check: Check) -> Check:
     """Also accept an array, which is copied if its owner could change it."""
 
-    def check_or_copy(value: Any, name: str) -> Any:
+    def check_or_copy(value: object, name: str) -> Any:
         if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
             return np.array(value, float)
         return value if isinstance(value, jax.Array) and value.ndim else check(value, name)
@@ -228,7 +230,7 @@ def or_array(check: Check) -> Check:
 def one_of(options: Collection[str]) -> Check:
     """One of a few names."""
 
-    def check(value: Any, name: str) -> str:
+    def check(value: object, name: str) -> str:
         if not isinstance(value, str) or value not in options:
             raise ValueError(f"{name} is {brief(value)}, unknown here; {suggest(value, options)}")
         return value

@@ -1,21 +1,26 @@
 """Errors that say where they happened and what was probably meant."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
 @contextmanager
-def located(place: str, *, always: bool = False) -> Iterator[None]:
-    """Put `place` in front of any error raised inside: `always`, or if it has no place yet."""
+def located(place: str, *, always: bool = False, instead_of: Container[str] = ()) -> Iterator[None]:
+    """Put `place` in front of any error raised inside: `always`, or if it has no place yet.
+
+    It also replaces the places in `instead_of`, which name calls that the user did not make.
+    """
     try:
         yield
     except Exception as error:
-        if always or "jaxnet_init_place" not in vars(error):
+        earlier = vars(error).get("jaxnet_init_place")
+        if always or earlier is None or earlier in instead_of:
             vars(error)["jaxnet_init_place"] = place
             match error:
                 case ValueError(args=[str(message)]) | TypeError(args=[str(message)]):
-                    error.args = (f"{place}: {message}",)
+                    rest = message if always else message.removeprefix(f"{earlier}: ")
+                    error.args = (f"{place}: {rest}",)
                 case _:
                     error.add_note(f"in {place}")
         raise

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.runtime import is_eager
+from jaxnet_init.base.types import PyTree
 
 # XLA adopts a host buffer only if it is aligned to this many bytes.
 _ALIGNMENT = 64
@@ -26,7 +27,7 @@ _STRIP = 16
 _IN_CACHE = 2**17
 
 
-def on_host(*values: Any) -> bool:
+def on_host(*values: object) -> bool:
     """Whether NumPy may stand in for JAX on these values: eagerly, on one CPU device."""
     return (
         is_eager()
@@ -36,12 +37,12 @@ def on_host(*values: Any) -> bool:
     )
 
 
-def numpy_for(*arrays: Any) -> Any:
+def numpy_for(*arrays: PyTree) -> Any:
     """`jax.numpy` if any of these is JAX's, and else NumPy, which needs no compiling."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
-def home_of(*values: Any) -> jax.Device | None:
+def home_of(*values: object) -> jax.Device | None:
     """The device that single-device values are committed to, where results belong too."""
     committed = (value for value in values if isinstance(value, jax.Array) and value.committed)
     return next((device for value in committed for device in value.devices()), None)

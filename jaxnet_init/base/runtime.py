@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import gc
-import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -12,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-_CALLS_BEFORE_COMPILING = 16
+from jaxnet_init.base.types import PyTree
 
 with jax.core.eval_context():
     _OUTSIDE_ANY_TRACE = get_opaque_trace_state()
 
-# Set while a jaxpr is traced to be read, not compiled. What is written out for the CPU's sake then
-# takes its ordinary form. `jit` keeps traces of the two kinds apart.
-plainly = jax.make_user_context(False)
+# The scope of a choice between forms that compute the same.
+SAME_ON_CPU = "same_on_cpu"
 
 
 def is_eager() -> bool:
@@ -27,34 +24,17 @@ def is_eager() -> bool:
     return bool(get_opaque_trace_state() == _OUTSIDE_ANY_TRACE)
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For work that makes many lasting objects. They set off full collections, which free few."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def quicker_on_cpu(
+    ordinary: Callable[..., jax.Array], on_cpu: Callable[..., jax.Array], *args: jax.Array
+) -> jax.Array:
+    """`ordinary(*args)`, which the CPU computes by `on_cpu`. A reader of jaxprs sees the first."""
+    with jax.named_scope(SAME_ON_CPU):
+        return jax.lax.platform_dependent(*args, cpu=on_cpu, default=ordinary)
 
 
 def own_transfers() -> contextlib.AbstractContextManager[Any]:
     """Let this library's scalars reach the device. A user's transfer guard is about their data."""
     return jax.transfer_guard_host_to_device("allow")
-
-
-def recurs(*request: Hashable) -> bool:
-    """Count a small request, and say whether it comes often enough for a program of its own.
-
-    NumPy saves a compile, but its detour costs more than a small array does.
-    """
-    return next(_calls(request)) >= _CALLS_BEFORE_COMPILING
-
-
-@functools.lru_cache(maxsize=256)
-def _calls(request: Hashable) -> Iterator[int]:
-    return itertools.count()
 
 
 def working_dtype(dtype: Any) -> np.dtype:
@@ -80,7 +60,9 @@ def _is_default_placement() -> bool:
     return jax.sharding.get_abstract_mesh().empty and jax.default_device.value is None
 
 
-def sharded_like_batch(function: Callable[..., jax.Array], x: jax.Array, *rest: Any) -> jax.Array:
+def sharded_like_batch(
+    function: Callable[..., jax.Array], x: jax.Array, *rest: PyTree
+) -> jax.Array:
     """`function(x, *rest)`, for an operation whose output JAX cannot place on explicit mesh axes.
 
     The output is split along its first axis as `x` is.
@@ -88,7 +70,7 @@ def sharded_like_batch(function: Callable[..., jax.Array], x: jax.Array, *rest: 
     return placed_by_compiler(function, jax.P(*jax.typeof(x).sharding.spec[:1]), x, *rest)
 
 
-def placed_by_compiler(function: Callable[..., jax.Array], spec: jax.P, *args: Any) -> jax.Array:
+def placed_by_compiler(function: Callable[..., jax.Array], spec: jax.P, *args: PyTree) -> jax.Array:
     """`function(*args)`, with explicit mesh axes made automatic inside, and this spec after."""
     shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(args)]
     if not (split := [sharding for sharding in shardings if any(sharding.spec)]):
@@ -110,7 +92,7 @@ def vector_jit[Function: Callable[..., Any]](
         outermost = jax.jit(function, static_argnames=static_argnames, compiler_options=options)
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: PyTree, **kwargs: Any) -> PyTree:
             wide = is_eager() and jax.default_backend() == "cpu"
             return (outermost if wide else nested)(*args, **kwargs)
 

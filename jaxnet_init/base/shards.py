@@ -9,9 +9,10 @@ lazy from jax.experimental.multihost_utils import process_allgather
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.runtime import is_eager
+from jaxnet_init.base.types import PyTree
 
 
-def as_sharding(value: Any, name: str) -> Sharding:
+def as_sharding(value: object, name: str) -> Sharding:
     """A sharding, or a `PartitionSpec` on the current mesh."""
     if isinstance(value, Sharding):
         return value
@@ -57,11 +58,12 @@ def place(array: jax.Array, sharding: Sharding) -> jax.Array:
     return jax.jit(lambda array: array, out_shardings=sharding)(array)
 
 
-def fetch(tree: object) -> Any:
+def fetch(tree: object) -> PyTree:
     """`jax.device_get`, also of arrays that other processes hold parts of. All have to call it."""
 
     def whole(array: object) -> object:
         is_here = not isinstance(array, jax.Array) or array.is_fully_addressable
         return array if is_here else process_allgather(array, tiled=True)
 
-    return jax.device_get(jax.tree.map(whole, tree))
+    # On CPU, two programs that communicate at the same time can wait for each other forever.
+    return jax.device_get(jax.tree.map(whole, jax.block_until_ready(tree)))

@@ -13,12 +13,13 @@ import numpy as np
 
 from jaxnet_init.base.checks import ARRAY_TYPES, Check, brief
 from jaxnet_init.base.errors import located, suggest
+from jaxnet_init.base.types import PyTree
 
 _LINE_WIDTH = 100
 
 
 def static(
-    *, default: Any = dataclasses.MISSING, check: Check | None = None, kw_only: bool = False
+    *, default: object = dataclasses.MISSING, check: Check | None = None, kw_only: bool = False
 ) -> Any:
     """Declare a field that fixes shapes or branches, as every plain annotated field does.
 
@@ -31,7 +32,7 @@ def static(
 
 
 def leaf(
-    *, default: Any = dataclasses.MISSING, check: Check | None = None, kw_only: bool = False
+    *, default: object = dataclasses.MISSING, check: Check | None = None, kw_only: bool = False
 ) -> Any:
     """Declare a field that JAX may trace: a rate, a scale, an array, an initializer or a spec.
 
@@ -85,7 +86,7 @@ class Value:
     def check(self) -> None:
         """Raise if the fields do not fit together. Runs at construction, never at unflattening."""
 
-    def replace(self, /, **changes: Any) -> Self:
+    def replace(self, /, **changes: object) -> Self:
         """Return a copy with some fields changed, checked as at construction."""
         if unknown := changes.keys() - {field.name for field in self._fields}:
             known = ", ".join(field.name for field in self._fields)
@@ -117,7 +118,7 @@ class Value:
         value.__post_init__()
         return value
 
-    def _unchecked(self, **changes: Any) -> Self:
+    def _unchecked(self, **changes: object) -> Self:
         changed = object.__new__(type(self))
         vars(changed).update(self.__getstate__(), **changes)
         return changed
@@ -163,7 +164,7 @@ class Value:
         return hash(_fingerprint(self))
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """Print a field's value: arrays by type and shape, functions and dtypes by name."""
     if isinstance(value, ARRAY_TYPES):
         return brief(value)
@@ -176,7 +177,7 @@ def _explaining(construct: Callable[..., None]) -> Callable[..., None]:
     """Python's own error for a wrong argument would name a base class, and no repair."""
 
     @functools.wraps(construct)
-    def init(self: Value, *args: Any, **kwargs: Any) -> None:
+    def init(self: Value, *args: PyTree, **kwargs: Any) -> None:
         vars(self)["_stated"] = self._keywords.intersection(kwargs)
         try:
             construct(self, *args, **kwargs)
@@ -198,7 +199,7 @@ def _check_arguments(kind: type, construct: Any, args: Any, kwargs: dict[str, An
         raise TypeError(f"{kind.__name__}: {error}; {repair}") from None
 
 
-def _normalised(value: Any, field: dataclasses.Field[Any]) -> Any:
+def _normalised(value: object, field: dataclasses.Field[Any]) -> Any:
     if check := field.metadata.get("check"):
         return check(value, field.name)
     if isinstance(value, np.generic):
@@ -215,7 +216,7 @@ def _normalised(value: Any, field: dataclasses.Field[Any]) -> Any:
     return value
 
 
-def _fingerprint(value: Any) -> Hashable:
+def _fingerprint(value: object) -> Hashable:
     """What equality looks at. It includes types, since `1 == 1.0 == True`."""
     if isinstance(value, Value):
         return (type(value), *[_fingerprint(getattr(value, f.name)) for f in value._fields])

@@ -1,16 +1,16 @@
 """A layer run over a sequence in both directions."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
-from jaxnet_init.containers.merge import Branch, as_merge, merge, run_branch
+from jaxnet_init.containers.merge import KINDS, Branch, as_merge, merge, run_branch
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.masks import Activations
 from jaxnet_init.core.spec import Layer, Spec, as_module
+from jaxnet_init.core.wiring import Signal, Through
 
 
 class Bidirectional(Layer):
@@ -23,7 +23,7 @@ class Bidirectional(Layer):
     ['forward/bias', 'backward/bias']
     """
 
-    _copies = 2
+    child_copies = 2
 
     layer: Spec = leaf(check=as_module)
     merge: str = static(default="concat", check=as_merge)
@@ -31,7 +31,10 @@ class Bidirectional(Layer):
     def parts(self) -> dict[str, Spec]:
         return {"forward": self.layer, "backward": self.layer}
 
-    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+    def wire(self, x: Signal, through: Through) -> Signal:
+        return Signal(KINDS[self.merge], [through(name, x) for name in self.parts()])
+
+    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
         x, steps = masks.with_time(x, "the input")
 
         def flipped(array: jax.Array) -> jax.Array:

@@ -1,13 +1,13 @@
 """Layers run side by side on one input."""
 
-from typing import Any
-
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.containers.children import as_layers, by_name
-from jaxnet_init.containers.merge import Branch, as_merge, merge, run_branch
+from jaxnet_init.containers.merge import KINDS, Branch, as_merge, merge, run_branch
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.masks import Activations
 from jaxnet_init.core.spec import Layer, Spec, as_module
+from jaxnet_init.core.wiring import Signal, Through
 
 
 class Residual(Layer):
@@ -23,7 +23,11 @@ class Residual(Layer):
     def parts(self) -> dict[str, Spec]:
         return {"body": self.body} | ({} if self.shortcut is None else {"shortcut": self.shortcut})
 
-    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+    def wire(self, x: Signal, through: Through) -> Signal:
+        shortcut = x if self.shortcut is None else through("shortcut", x)
+        return Signal("residual", [shortcut, through("body", x)])
+
+    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
         branches = {"shortcut": Branch(x, ctx.mask)}
         branches |= {name: run_branch(ctx, name, params, x) for name in self.parts()}
         return merge("add", branches, ctx, "pass a shortcut that gives the body's shape")
@@ -53,7 +57,10 @@ class Parallel(Layer):
     def parts(self) -> dict[str, Spec]:
         return by_name(self.branches)
 
-    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+    def wire(self, x: Signal, through: Through) -> Signal:
+        return Signal(KINDS[self.merge], [through(name, x) for name in self.parts()])
+
+    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
         branches = {name: run_branch(ctx, name, params, x) for name in self.parts()}
         return merge(self.merge, branches, ctx, "make the branches agree")
 

@@ -1,13 +1,11 @@
 """Layers given by position, and the names that they get."""
 
-from typing import Any
-
 from jaxnet_init.base import checks
 from jaxnet_init.core.paths import name_siblings
 from jaxnet_init.core.spec import Spec, as_module, innermost, name_of
 
 
-def as_layers(value: Any, name: str) -> tuple[Spec, ...]:
+def as_layers(value: object, name: str) -> tuple[Spec, ...]:
     """Check a sequence of layers."""
     if not isinstance(value, tuple | list):
         raise TypeError(f"{name} is {checks.brief(value)}; pass a list of layers")

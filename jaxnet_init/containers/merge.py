@@ -12,6 +12,7 @@ from jaxnet_init.base import checks
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.masks import Activations
+from jaxnet_init.core.wiring import Kind
 
 _MERGES: dict[str, Callable[[Sequence[jax.Array]], jax.Array]] = {
     "concat": functools.partial(jnp.concatenate, axis=-1),
@@ -19,6 +20,8 @@ _MERGES: dict[str, Callable[[Sequence[jax.Array]], jax.Array]] = {
     "mul": functools.partial(functools.reduce, operator.mul),
     "mean": lambda arrays: _MERGES["add"]([array / len(arrays) for array in arrays]),
 }
+KINDS: dict[str, Kind] = {"concat": "concat", "add": "sum", "mean": "sum", "mul": "plain"}
+
 as_merge = checks.one_of(_MERGES)
 
 

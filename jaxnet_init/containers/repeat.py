@@ -1,19 +1,24 @@
 """One layer many times over, as a scan."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.arrays import Arrays
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
-from jaxnet_init.core.context import Context, Effects
+from jaxnet_init.core.context import Arguments, Context, Effects
 from jaxnet_init.core.outline import walk
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import as_name
 from jaxnet_init.core.spec import Spec, Wrapper, as_module
+from jaxnet_init.core.wiring import Signal
 
 
 class Repeat(Wrapper):
@@ -31,7 +36,7 @@ class Repeat(Wrapper):
     ((16, 64, 64), 64.0)
     """
 
-    _is_container = True
+    is_container = True
 
     layer: Spec = leaf(check=as_module)
     n: int = static(check=checks.size)
@@ -44,39 +49,49 @@ class Repeat(Wrapper):
             for path, param in table.items()
         }
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
+    def wire(self, x: Signal, through: Callable[[Signal], Signal]) -> Signal:
+        return x.repeated(self.n, through)
+
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         key = ctx.key() if ctx.has_key else None
         leaves, structure = jax.tree.flatten(self)
         traced = [item if _may_vary(item) else None for item in leaves]
         fixed = structure, tuple(None if _may_vary(item) else item for item in leaves)
-        observer = ctx._observer and ctx._observer.inside(ctx._node)
-        output, mask, statistics = _scan(
-            fixed, ctx.path, ctx.train, traced, (params, observer), x, ctx.mask, key
-        )
+        settings = ctx.path, ctx.train, ctx.frozen
+        more = Arrays.of((ctx.arguments.inputs, dict(ctx.arguments.named)))
+        output, mask, statistics = _scan(fixed, settings, traced, params, x, more, ctx.mask, key)
         ctx.absorb(Effects(mask["new"] if mask else ctx.mask, statistics))
         return output
 
 
-def _may_vary(leaf: Any) -> bool:
+def _may_vary(leaf: object) -> bool:
     """A rate of 0 stays a number, so that its dropout is left out."""
     return isinstance(leaf, checks.ARRAY_TYPES) or (isinstance(leaf, float) and leaf != 0)
 
 
 # Jitted on the spec, or each eager call would compile its scan again.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _scan(
-    fixed: Any, path: str, train: bool, traced: Any, stacked: Any, x: Any, mask: Any, key: Any
+    fixed: tuple[PyTreeDef, tuple[object, ...]],
+    settings: tuple[str, bool, frozenset[str]],
+    traced: PyTree,
+    stacked: PyTree,
+    x: PyTree,
+    more: Arrays,
+    mask: masks.Mask,
+    key: jax.Array | None,
 ) -> tuple[Any, dict[str, jax.Array], dict[str, jax.Array]]:
     """The output, the mask if the layer changes it, and the stacked statistics."""
     leaves = (a if b is None else b for a, b in zip(fixed[1], traced, strict=True))
     spec = jax.tree.unflatten(fixed[0], leaves)
-    node = walk(spec.layer, path)
+    path, train, frozen = settings
+    node, arguments = walk(spec.layer, path), Arguments(*more.tree())
 
     @jax.jit
-    def step(carry: Any, each: Any) -> tuple[Any, dict[str, jax.Array]]:
-        (x, changed), ((params, observer), key) = carry, each
-        ctx = Context(node, train, changed.get("new", mask), _observer=observer, _in_loop=True)
-        ctx = ctx.with_key(key)
+    def step(carry: PyTree, each: PyTree) -> tuple[Any, dict[str, jax.Array]]:
+        (x, changed), (params, key) = carry, each
+        ctx = Context(node, train, changed.get("new", mask), frozen=frozen, arguments=arguments)
+        ctx = ctx.apart().with_key(key)
         output = ctx.run(node, params, x)
         is_new = changed or ctx.output_mask is not mask
         return (output, {"new": ctx.output_mask} if is_new else {}), ctx.effects.statistics
@@ -92,7 +107,7 @@ def _scan(
     return output, changed, statistics
 
 
-def _like(output: Any, x: Any) -> Any:
+def _like(output: PyTree, x: PyTree) -> PyTree:
     """`x` in the dtype that the layer gives, since a scan cannot change it on the way."""
     if masks.form_of(output) != masks.form_of(x):
         given, taken = (jax.tree.map(jnp.shape, tree) for tree in (output, x))

@@ -1,12 +1,13 @@
 """Layers run one after another."""
 
 import functools
-from typing import Any
 
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf
 from jaxnet_init.containers.children import as_layers, by_name
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.spec import Layer, Spec
+from jaxnet_init.core.wiring import Signal, Through
 
 
 class Sequential(Layer):
@@ -18,6 +19,8 @@ class Sequential(Layer):
     >>> jx.weight_keys(jx.Sequential(jx.Dense(4, 4), jx.Activation("selu"), jx.Dense(4, 2)))
     ['dense_0/kernel', 'dense_1/kernel']
     """
+
+    is_container = True
 
     layers: tuple[Spec, ...] = leaf(check=as_layers)
 
@@ -31,7 +34,10 @@ class Sequential(Layer):
     def parts(self) -> dict[str, Spec]:
         return dict(self._children)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
+    def wire(self, x: Signal, through: Through) -> Signal:
+        return functools.reduce(lambda x, name: through(name, x), self._children, x)
+
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         for name in self._children:
             x = ctx.replace(mask=ctx.output_mask).call(name, params, x)
         return x

@@ -1,15 +1,18 @@
 """What a forward pass knows beyond its parameters and its input."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Self
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+import jax.numpy as jnp
 
 from jaxnet_init.base.errors import located, suggest
+from jaxnet_init.base.runtime import is_eager
+from jaxnet_init.base.types import PyTree
+from jaxnet_init.core import marks
 from jaxnet_init.core.masks import Mask
-from jaxnet_init.core.outline import InputChecks, Node
+from jaxnet_init.core.node import InputChecks, Node
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import join
 from jaxnet_init.core.trees import map_by_path
@@ -24,23 +27,26 @@ class Effects:
         mask: the output's mask.
         statistics: new values, by path.
         ended_time: whether the time axis was reduced away.
-        observed: for an observer, each child's output and the trace that it belongs to.
     """
 
     mask: Mask = None
     statistics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     ended_time: bool = False
-    observed: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
 
 
-class Observer(Protocol):
-    """A pytree that sees every output, for reports. A `Repeat` scans over its leaves."""
+class Arguments(NamedTuple):
+    """What the call was given that only adopted models take.
 
-    def observe(self, node: Node, earlier: Any, output: Any, mask: Mask) -> Any:
-        """Return the output unchanged. `earlier` has the input and the children's outputs."""
+    Attributes:
+        inputs, named: the inputs after the first.
+        params: as they were passed, perhaps in a model's own form.
+        has_state: whether the statistics were passed apart from those.
+    """
 
-    def inside(self, node: Node) -> Self:
-        """The part of this observer that the node needs."""
+    inputs: tuple[PyTree, ...] = ()
+    named: Mapping[str, PyTree] = frozendict()
+    params: PyTree = None
+    has_state: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,52 +54,86 @@ class Context:
     """The `ctx` of `forward`: one layer's view of the current call.
 
     Attributes:
+        node: this layer, with its path, its children and its table of Params.
         train: whether dropout is on and statistics move.
         mask: None, or bools over the input's leading axes that are true on real values:
             (batch, time), or (batch,) where time is gone.
+        effects: what this layer has given so far besides its output.
+        frozen: the paths that `Frozen` has reached. A layer with no others runs as in inference.
+        in_loop: whether this lies in a scan, where a convolution takes a form that is quicker.
     """
 
-    _node: Node
+    node: Node
     train: bool
     mask: Mask = None
-    _keys: tuple[dict[str, int], Keys] | None = None
     effects: Effects = dataclasses.field(default_factory=Effects)
-    _observer: Observer | None = None
-    _in_loop: bool = False
+    frozen: frozenset[str] = frozenset()
+    in_loop: bool = False
+    arguments: Arguments = Arguments()  # noqa: RUF009
+    _keys: tuple[jax.Array, dict[str, int], Keys] | None = None
     _input_checks: InputChecks = frozendict()
 
     @property
     def path(self) -> str:
         """This layer's path."""
-        return self._node.path
+        return self.node.path
 
-    def call(self, name: str, params: Any, x: Any) -> Any:
-        """Run the child called `name`. `params` are the caller's; the child gets its share."""
-        children = self._node.children
+    @property
+    def is_frozen(self) -> bool:
+        """Whether `Frozen` has reached all of this layer's parameters and statistics."""
+        table = self.node.table if self.frozen else ()
+        return bool(table) and all(join(self.path, path) in self.frozen for path in table)
+
+    def call(self, name: str, params: PyTree, x: PyTree) -> PyTree:
+        """Run the child called `name`. `params` are the caller's; the child gets its own part."""
+        children = self.node.children
         if name not in children:
             raise ValueError(f"no part is called {name!r}; {suggest(name, children)}")
         return self.run(children[name], params.get(name, {}), x)
 
-    def call_wrapped(self, params: Any, x: Any) -> Any:
+    def call_wrapped(self, params: PyTree, x: PyTree) -> PyTree:
         """Run the layer inside this wrapper."""
-        return self.run(self._node.children[""], params, x)
+        return self.run(self.node.children[""], params, x)
 
-    def run(self, node: Node, params: Any, x: Any) -> Any:
+    def run(self, node: Node, params: PyTree, x: PyTree) -> PyTree:
         """Run a node and take on its effects. Every forward pass goes through here."""
-        inner = self.replace(_node=node, effects=Effects(self.mask))
+        inner = self.replace(node=node, effects=Effects(self.mask))
+        if inner.train and inner.is_frozen:
+            inner = inner.replace(train=False)
         with located(node.place):
-            if node.path in self._input_checks and not node.wrappers:
+            if node.is_layer and node.path in self._input_checks:
                 self._input_checks[node.path](x)
-            output = node.spec.forward(params, x, inner)
+            if node.is_layer and not is_eager():
+                output = inner._traced_forward(params, x)
+            else:
+                output = node.spec.forward(params, x, inner)
         self.absorb(inner.effects)
-        if self._observer is None:
-            return output
-        # What a child gave inside a scan of the layer's own is gone by now.
-        trace = get_opaque_trace_state()
-        earlier = [x, *(y for made_in, y in inner.effects.observed if made_in == trace)]
-        output = self._observer.observe(node, earlier, output, inner.output_mask)
-        self.effects.observed.append((trace, output))
         return output
+
+    def _traced_forward(self, params: PyTree, x: PyTree) -> PyTree:
+        """In a scope with the layer's name, and with the marks that reports go by."""
+        layer, is_leaf = self.node.spec, self.node.is_leaf
+        if is_leaf:
+            marks.mark(marks.Mask(), self.mask)
+        name = self.path.rpartition("/")[2] or type(layer).__name__
+        with marks.scope(name, marks.Inside() if is_leaf else None):
+            output = layer.forward(params, x, self)
+        if not is_leaf:
+            return output
+        if output is x:  # or its gradient could not be told from that of the input
+            output = jax.tree.map(lambda a: jnp.copy(a) if isinstance(a, jax.Array) else a, output)
+        marks.mark(marks.Mask(), mask := self.output_mask)
+        leaves, is_masked = tuple(self.node.table), mask is not None
+        note = marks.Output(self.path, type(layer), layer._activation, leaves, is_masked)
+        marks.mark(note, output)
+        return output
+
+    def apart(self) -> Self:
+        """Return a context with `effects` of its own, for a step inside a scan or a `cond`.
+
+        Return what they hold from the step, and hand that to `absorb` outside it.
+        """
+        return self.replace(effects=Effects(self.mask), in_loop=True)
 
     def absorb(self, effects: Effects) -> None:
         """Make a child's effects this layer's own."""
@@ -101,7 +141,7 @@ class Context:
         self.effects.statistics.update(effects.statistics)
         self.effects.ended_time |= effects.ended_time
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """Return a context with another `train` or `mask`, to call children with."""
         if unknown := changes.keys() - vars(self).keys():
             raise TypeError(f"a context has no field {min(unknown)!r}; pass train= or mask=")
@@ -121,25 +161,27 @@ class Context:
                 "this layer draws random numbers, but key is None; "
                 "pass key= to apply, or in Flax an RNG stream called 'dropout'"
             )
-        rows, keys = self._keys
-        return keys[rows[_stream(self._node)]]
+        _, rows, keys = self._keys
+        return keys[rows[_stream(self.node)]]
 
     def with_key(self, key: jax.Array | None) -> Self:
         """Return a context in which this layer and all inside it derive their keys from `key`."""
         if key is None:
             return self.replace(_keys=None)
-        nodes = (node for node in self._node.descendants() if not isinstance(node.spec, Param))
+        nodes = (node for node in self.node.descendants() if not isinstance(node.spec, Param))
         rows = {_stream(node): row for row, node in enumerate(nodes)}
-        return self.replace(_keys=(rows, Keys.for_paths(key, list(rows))))
+        return self.replace(_keys=(key, rows, Keys.for_paths(key, list(rows))))
 
     def update(self, name: str, value: jax.Array) -> None:
         """Set the next value of one of this layer's statistics, if training."""
-        if self.train:
-            self.effects.statistics[join(self.path, name)] = value
+        if self.train and (path := join(self.path, name)) not in self.frozen:
+            self.effects.statistics[path] = value
 
-    def map_params(self, function: Callable[[str, Param, jax.Array], Any], params: Any) -> Any:
+    def map_params(
+        self, function: Callable[[str, Param, jax.Array], jax.Array], params: PyTree
+    ) -> PyTree:
         """Replace each array of `params` by `function(path within this spec, Param, array)`."""
-        table = self._node.table
+        table = self.node.table
         return map_by_path(
             lambda path, array: function(path, table[path], array) if path in table else array,
             params,

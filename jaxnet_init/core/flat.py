@@ -13,16 +13,15 @@ import numpy as np
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.host import home_of, host_buffer, host_copy, on_host
-from jaxnet_init.base.runtime import recurs
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read
 
 _order = checks.one_of(("C", "F"))
-_MOST_COMPILED = 256  # arrays; more would take seconds to compile
 
 
-def flatten(spec: Spec, tree: Any, *, order: str = "C") -> jax.Array:
+def flatten(spec: Spec, tree: PyTree, *, order: str = "C") -> jax.Array:
     """Join parameters or gradients into one vector, in declaration order.
 
     `order="F"` lays each array out column-major. Floats of different widths take the wider one.
@@ -31,13 +30,14 @@ def flatten(spec: Spec, tree: Any, *, order: str = "C") -> jax.Array:
     >>> jx.flatten(jx.Dense(2, 2), params, order="F").tolist()
     [1, 3, 2, 4, 5, 6]
     """
-    table = Outline.of(spec).params
+    outline = Outline.of(spec)
+    table = outline.params
     with located("flatten"):
         order = _order(order, "order")
-        arrays = read(tree, table, "tree")
+        arrays = read(tree, table, "tree", outline.spare)
         dtype = _common_dtype(arrays)
     shapes = tuple(param.shape for param in table.values())
-    if _is_usual("flatten", shapes) or not on_host(*arrays.values()):
+    if not on_host(*arrays.values()):
         return _join(list(arrays.values()), dtype, order)
     vector = host_buffer([sum(param.size for param in table.values())], dtype)
     views = _split(vector, shapes, order)
@@ -65,7 +65,7 @@ def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> 
     shapes = tuple(param.shape for param in params)
     canonical, own = functools.cache(jax.dtypes.canonicalize_dtype), flat.dtype
     dtypes = [canonical(own if param.dtype is None else param.dtype) for param in params]
-    if not _is_usual("unflatten", shapes) and on_host(flat):
+    if on_host(flat):
         views = _split(np.asarray(flat), shapes, order)
         arrays = jax.device_put(
             list(map(host_copy, views, shapes, dtypes, strict=True)), home_of(flat)
@@ -91,10 +91,6 @@ def _split(vector: Any, shapes: tuple[tuple[int, ...], ...], order: str) -> list
         vector[start:stop].reshape(shape, order=order)
         for (start, stop), shape in zip(bounds, shapes, strict=True)
     ]
-
-
-def _is_usual(name: str, shapes: tuple[tuple[int, ...], ...]) -> bool:
-    return len(shapes) <= _MOST_COMPILED and recurs(name, shapes)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -7,13 +7,16 @@ import jax
 from jax.sharding import Sharding
 
 from jaxnet_init.base import shards
-from jaxnet_init.base.errors import located
-from jaxnet_init.base.runtime import collector_paused, own_transfers
-from jaxnet_init.core.outline import Outline, Table
+from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.runtime import own_transfers
+from jaxnet_init.base.types import PyTree
+from jaxnet_init.core.node import Table
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.queries import resolve
 from jaxnet_init.core.selectors import by_selector, last_matches
 from jaxnet_init.core.spec import Spec
+from jaxnet_init.initializers.given import original
 from jaxnet_init.random.draws import draw_many
 from jaxnet_init.random.keys import Keys, as_key
 
@@ -39,9 +42,8 @@ def init(spec: Spec, key: jax.Array, *, dtype: Any = None, sharding: Any = None)
     >>> jax.tree.map(jnp.shape, jx.init(net, jax.random.key(0)))
     {'dense_0': {'bias': (2,), 'kernel': (4, 2)}}
     """
-    with collector_paused():
-        outline = Outline(spec, "loaded")
-        return _draw_tree(outline, resolve(outline.params, dtype), key, sharding)
+    outline = Outline(spec, "loaded")
+    return _draw_tree(outline, resolve(outline.params, dtype), key, sharding)
 
 
 def init_state(spec: Spec, *, sharding: Any = None) -> Any:
@@ -52,7 +54,7 @@ def init_state(spec: Spec, *, sharding: Any = None) -> Any:
     return _draw_tree(outline, resolve(outline.statistics, None), key, sharding)
 
 
-def _draw_tree(outline: Outline, table: Table, key: jax.Array, sharding: Any) -> Any:
+def _draw_tree(outline: Outline, table: Table, key: jax.Array, sharding: Sharding) -> PyTree:
     with located("init"):
         key = as_key(key)
         shardings = {} if sharding is None else _shardings(outline, table, sharding)
@@ -61,6 +63,8 @@ def _draw_tree(outline: Outline, table: Table, key: jax.Array, sharding: Any) ->
 
 def draw_table(table: Table, key: jax.Array, shardings: Mapping[str, Sharding]) -> dict[str, Any]:
     """An array for each path of a table that leaves nothing open."""
+    require_values(table)
+    shardings = {at: own for at, p in table.items() if (own := p.placement)} | {**shardings}
     keys = Keys.for_paths(key, list(table))
     for path, param in table.items():
         with located(path or "Param"):
@@ -82,6 +86,16 @@ def draw_table(table: Table, key: jax.Array, shardings: Mapping[str, Sharding]) 
     return {path: arrays[index] for index, path in enumerate(table)}
 
 
+def require_values(table: Table) -> None:
+    """Refuse what only an abstract model could give."""
+    inits = {path: param.init for path, param in table.items()}
+    if paths := [at for at, i in inits.items() if isinstance(i, original) and i.values is None]:
+        raise ValueError(
+            f"the model is abstract, so it has no values for {listing(paths, 24)}; adopt one that "
+            "has, load them with jx.Pretrained, or give each an initializer with jx.WithInit"
+        )
+
+
 def _check_param(param: Param, sharding: Sharding | None) -> None:
     if jax.dtypes.canonicalize_dtype(param.dtype) != param.dtype:
         raise ValueError(
@@ -92,7 +106,7 @@ def _check_param(param: Param, sharding: Sharding | None) -> None:
         shards.check_divides(sharding, param.shape)
 
 
-def _shardings(outline: Outline, table: Table, sharding: Any) -> dict[str, Sharding]:
+def _shardings(outline: Outline, table: Table, sharding: Sharding) -> dict[str, Sharding]:
     """A sharding for every path. What no selector matches is replicated."""
     if not isinstance(sharding, Mapping):
         return dict.fromkeys(table, shards.as_sharding(sharding, "sharding"))

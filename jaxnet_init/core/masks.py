@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.types import PyTree
 
 type Mask = jax.Array | None
 
@@ -22,8 +23,8 @@ type Activations = Any
 def as_mask(value: Any, x: Any) -> jax.Array:
     """Check the mask that comes with the input `x`."""
     mask = jnp.asarray(value)
-    shapes = [jnp.shape(array) for array in jax.tree.leaves(x)]
-    if mask.ndim != 2 or mask.shape not in [shape[:2] for shape in shapes]:
+    if not is_over_steps(mask, x):
+        shapes = [jnp.shape(array) for array in jax.tree.leaves(x)]
         raise ValueError(
             f"mask has shape {mask.shape} and the input {', '.join(map(str, shapes))}; "
             "pass a mask of (batch, time), the input's first two axes"
@@ -34,6 +35,12 @@ def as_mask(value: Any, x: Any) -> jax.Array:
             "pass bools, true on real steps"
         )
     return mask.astype(bool)
+
+
+def is_over_steps(mask: PyTree, x: PyTree) -> bool:
+    """Whether it is an array over the first two axes of an array of the input."""
+    shape = getattr(mask, "shape", ())
+    return len(shape) == 2 and any(getattr(a, "shape", ())[:2] == shape for a in jax.tree.leaves(x))
 
 
 def _is_binary(mask: jax.typing.ArrayLike) -> bool:
@@ -95,7 +102,7 @@ def has_steps(mask: Mask) -> bool:
     return mask is not None and mask.ndim > 1
 
 
-def spread(mask: jax.Array, x: Any) -> jax.Array:
+def spread(mask: jax.Array, x: PyTree) -> jax.Array:
     """The mask with axes added, so that it broadcasts against `x`."""
     return jnp.expand_dims(mask, range(mask.ndim, x.ndim))
 

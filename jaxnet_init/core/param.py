@@ -1,11 +1,15 @@
 """One row of the table that every feature reads."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
 
 from jaxnet_init import initializers
 from jaxnet_init.base import checks
+from jaxnet_init.base.types import Shape
 from jaxnet_init.base.values import Value, leaf, static
 from jaxnet_init.constraints import as_constraints
 from jaxnet_init.initializers.protocol import Initializer, as_initializer
@@ -24,16 +28,29 @@ WEIGHT_ROLES = ("weight", "embedding")
 as_roles = checks.one_or_several(checks.one_of([role for role in ROLES if role != "statistic"]))
 
 
-class Tie(Value):
-    """Where a Param that stores nothing takes its values from."""
+class Derivation(Value):
+    """A way to compute a parameter from stored ones. `core/derived.py` carries it out."""
+
+    @property
+    def reads_itself(self) -> bool:
+        """Whether it changes the parameter's own stored array, and does not replace it."""
+        return False
+
+    def anchored(self, path: str, param: Param) -> Derivation:
+        """The same, once it knows where the wrapper that added it has the parameter."""
+        return self
+
+
+class Tie(Derivation):
+    """Takes the values of the parameter at a path."""
 
     to: str
     transpose: bool
 
 
-def _as_tie(value: Any, name: str) -> Tie:
-    if not isinstance(value, Tie):
-        raise TypeError(f"{name} is {checks.brief(value)}; wrap the layer in jx.Tied instead")
+def _as_derivation(value: object, name: str) -> Derivation:
+    if not isinstance(value, Derivation):
+        raise TypeError(f"{name} is {checks.brief(value)}; pass jx.Derived(function, inputs)")
     return value
 
 
@@ -52,11 +69,13 @@ class Param(Target):
         lr: a factor on its updates, or None.
         decay: whether weight decay may apply, if it is a weight or an embedding.
         constraints: what it is projected onto after each update, in order.
-        tie: set if it stands for another parameter.
+        derived: how the layer's array is computed from stored ones, if it is. See `Derived`.
 
     >>> jx.init(jx.Param((2,), jx.initializers.ones), jax.random.key(0))
     Array([1., 1.], dtype=float32)
     """
+
+    is_adopted: ClassVar[bool] = False
 
     init: Any = leaf(default=None, check=as_initializer)
     role: str = static(default="weight", check=checks.one_of(ROLES), kw_only=True)
@@ -65,7 +84,41 @@ class Param(Target):
     lr: Any = leaf(default=None, check=checks.non_negative, kw_only=True)
     decay: bool = static(default=True, check=checks.flag, kw_only=True)
     constraints: tuple[Any, ...] = leaf(default=(), check=as_constraints, kw_only=True)
-    tie: Tie | None = static(default=None, check=_as_tie, kw_only=True)
+    derived: tuple[Derivation, ...] = static(
+        default=(), check=checks.one_or_several(_as_derivation), kw_only=True
+    )
+
+    def derive(self, derivation: Derivation) -> Self:
+        """Return this Param with one more derivation, as a wrapper's `edit` adds it."""
+        return self.replace(derived=(*self.derived, derivation))
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it has an array of its own."""
+        return all(step.reads_itself for step in self.derived)
+
+    @property
+    def tie(self) -> Tie | None:
+        """Set if it stands for another parameter."""
+        return next((step for step in self.derived[::-1] if isinstance(step, Tie)), None)
+
+    @property
+    def stack_axes(self) -> Shape:
+        """The axes that index independent slices. An adopted model may have them anywhere."""
+        return tuple(range(self.stacked))
+
+    @property
+    def placement(self) -> Sharding | None:
+        """Where `init` puts it, unless it is told."""
+        return None
+
+    def _in_layer(self, layer: Value | None, name: str) -> tuple[Value | None, str]:
+        """The layer and the name that selectors and presets go by."""
+        return layer, name
+
+    def _from_preset(self, choose: Callable[[], Initializer | None]) -> Initializer | None:
+        """What comes of a preset's choice."""
+        return choose()
 
     def fans(self) -> tuple[float | None, float | None]:
         if self.role != "embedding" or not self.slice_shape:
@@ -79,7 +132,7 @@ class Param(Target):
         """The initializer that applies when nothing chooses one."""
         return self.default_init or _DEFAULT_INITS[self.role]
 
-    def resolved(self, dtype: Any = None) -> Self:
+    def resolved(self, dtype: DTypeLike | None = None) -> Self:
         """This Param with nothing left open: its own settings, then `dtype`, then the defaults."""
         init = self.init or self.default
         dtype = jnp.dtype(init.dtype_for(dtype, "float32") if self.dtype is None else self.dtype)

@@ -54,7 +54,7 @@ def check_nesting(depth: int) -> None:
         )
 
 
-def is_collection(value: Any) -> bool:
+def is_collection(value: object) -> bool:
     """Whether `value` is a dict, list or tuple."""
     return isinstance(value, _COLLECTIONS)
 
@@ -69,7 +69,7 @@ def items_of(collection: Any) -> dict[str, Any]:
     return {name: collection[name] for name in sorted(names)}
 
 
-def rebuild(collection: Any, items: Sequence[Any]) -> Any:
+def rebuild(collection: object, items: Sequence[Any]) -> Any:
     """A collection like this one, with new items in the order of `items_of`."""
     if isinstance(collection, Mapping):
         return dict(zip(sorted(collection), items, strict=True))

@@ -4,8 +4,8 @@ from typing import Any
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import suggest
-from jaxnet_init.base.runtime import collector_paused
-from jaxnet_init.core.outline import Outline, Table
+from jaxnet_init.core.node import Table
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.spec import Spec
 
@@ -23,8 +23,7 @@ def describe(spec: Spec, *, dtype: Any = None) -> dict[str, Param]:
 def resolve(table: Table, dtype: Any) -> Table:
     """Fill in what the table's Params leave open."""
     dtype = checks.optional(checks.dtype)(dtype, "dtype")
-    with collector_paused():
-        return {path: param.resolved(dtype) for path, param in table.items()}
+    return {path: param.resolved(dtype) for path, param in table.items()}
 
 
 def num_params(spec: Spec) -> int:

@@ -7,9 +7,8 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.errors import suggest
 from jaxnet_init.base.values import Value, static
 from jaxnet_init.core.globs import Paths
-from jaxnet_init.core.outline import Site
-from jaxnet_init.core.param import ROLES
-from jaxnet_init.core.spec import Layer
+from jaxnet_init.core.node import Node, ParamInLayer
+from jaxnet_init.core.param import ROLES, Param
 
 
 def _one_or_more(check: checks.Check) -> checks.Check:
@@ -18,8 +17,8 @@ def _one_or_more(check: checks.Check) -> checks.Check:
     return lambda value, name: (several if isinstance(value, tuple | list) else check)(value, name)
 
 
-def _as_layer_class(value: Any, name: str) -> type:
-    if not (isinstance(value, type) and issubclass(value, Layer)):
+def _as_layer_class(value: object, name: str) -> type:
+    if not (isinstance(value, type) and issubclass(value, Value) and hasattr(value, "parts")):
         raise TypeError(f"{name} is {checks.brief(value)}; pass a layer's class, such as jx.Dense")
     return value
 
@@ -49,7 +48,7 @@ class select(Value):
             return list(paths)
         return [path for glob in _items(self.path) for path in paths.matching(glob)]
 
-    def _admits(self, site: Site) -> bool:
+    def _admits(self, site: ParamInLayer) -> bool:
         """Whether a parameter has the role and the layer."""
         return (self.role is None or site.param.role in _items(self.role)) and (
             self.layer is None or isinstance(site.layer, self.layer)
@@ -60,7 +59,7 @@ def _items(value: str | tuple[str, ...]) -> tuple[str, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def as_selector(value: Any, name: str) -> select:
+def as_selector(value: object, name: str) -> select:
     """Check a glob or a `select`."""
     if not isinstance(value, str | select):
         raise TypeError(
@@ -78,7 +77,7 @@ def by_selector(check: checks.Check) -> checks.Check:
 
 
 def last_matches[Choice](
-    rules: Sequence[tuple[select, Choice]], sites: Sequence[Site], name: str
+    rules: Sequence[tuple[select, Choice]], sites: Sequence[ParamInLayer], name: str
 ) -> dict[str, Choice]:
     """By path, the choice of the last rule that matches. One that matches nothing is an error."""
     by_path, chosen = {site.path: site for site in sites}, {}
@@ -90,6 +89,21 @@ def last_matches[Choice](
             )
         chosen.update(dict.fromkeys(found, choice))
     return chosen
+
+
+class SelectableTable(dict[str, Param]):
+    """The table that a wrapper edits."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.table)
+        self._node = node
+
+    def select(self, where: object) -> set[str]:
+        """The paths that a selector, or any of a tuple of them, matches; all, if it is None."""
+        if where is None:
+            return set(self)
+        rules = [(selector, True) for selector in as_selectors(where, "where")]
+        return set(last_matches(rules, list(self._node.sites()), "where"))
 
 
 def shown(selector: select) -> str:

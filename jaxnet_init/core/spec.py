@@ -1,30 +1,31 @@
 """The specs that have a forward pass, `Layer` and `Wrapper`, and what counts as a spec."""
 
 import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
 import jax
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import Value, leaf, static
+from jaxnet_init.core.context import Context
+from jaxnet_init.core.node import Inits, InputChecks, Node, Table
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import as_name, check_nesting, is_collection, items_of, rebuild
+from jaxnet_init.core.selectors import SelectableTable
+from jaxnet_init.core.wiring import Signal, Through
+from jaxnet_init.initializers.protocol import Initializer
 
-if TYPE_CHECKING:
-    from jaxnet_init.core.context import Context
-    from jaxnet_init.core.outline import Inits, InputChecks, Node
-
-# A Param, a Layer, a Wrapper, or a dict, list or tuple of specs.
-Spec = Any
+type Spec = Param | Layer | Wrapper | Mapping[str, Spec] | Mapping[int, Spec] | Sequence[Spec]
 
 MOST_LAYERS = 100_000
 
 
-class Sealed:
+class Sealed[Held: Value]:
     """A spec as one hashable object, for a library that must not look at the arrays inside."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Held) -> None:
         self.spec = spec
 
     def __eq__(self, other: object) -> bool:
@@ -38,7 +39,10 @@ class _Module(Value):
     """A spec with a forward pass."""
 
     # How many times each spec among its fields is a part of it.
-    _copies: ClassVar[int] = 1
+    child_copies: ClassVar[int] = 1
+
+    # Whether it only arranges other layers. `unwrap` stops at such a wrapper, as at `Repeat`.
+    is_container: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,7 +56,7 @@ class _Module(Value):
     @functools.cached_property
     def _layers(self) -> int:
         """Itself and all inside it. A few nested containers can double that many times over."""
-        return 1 + self._copies * sum(item._layers for item in self._inside)
+        return 1 + self.child_copies * sum(item._layers for item in self._inside)
 
     @functools.cached_property
     def _inside(self) -> list[_Module]:
@@ -65,20 +69,16 @@ class _Module(Value):
         return max((item._nesting + 1 for item in self._inside), default=0)
 
     @property
-    def __fn_or_cls__(self) -> Sealed:
+    def __fn_or_cls__(self) -> Sealed[_Module]:
         """What `flax.linen.jit` keys its cache by. It would else iterate over supplied arrays."""
         return Sealed(self)
 
     @property
-    def _may_draw(self) -> bool:
+    def may_draw(self) -> bool:
         """Whether its own `forward` might ask for a key, as any that a user wrote might."""
-        return not self._is_built_in
+        return not type(self).forward.__module__.startswith("jaxnet_init.")
 
-    @property
-    def _is_built_in(self) -> bool:
-        return type(self).forward.__module__.startswith("jaxnet_init.")
-
-    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         """Compute the output for `x`, given this spec's own parameters."""
         raise NotImplementedError(
             f"{type(self).__name__} must define forward(self, params, x, ctx)"
@@ -108,11 +108,24 @@ class Layer(_Module):
         """Name this layer's Params and child specs, in order."""
         return {}
 
+    def wire(self, x: Signal, through: Through) -> Signal:
+        """Say how the signal runs through the parts, for presets that scale by depth.
+
+        Write it as `forward`, with `through(name, x)` for a part, and `+` and `*` to combine
+        signals. A layer with at most one kernel and no child that has any need not define it.
+        """
+        raise NotImplementedError
+
+    @property
+    def _activation(self) -> str | None:
+        """The name of the activation function that this layer is, for reports."""
+        return None
+
     def _title(self) -> str:
         return type(self).__name__ + ("" if self.name is None else f" {self.name!r}")
 
 
-def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
+def as_spec(value: object, name: str, depth: int = 0) -> Spec:
     """Check a spec, and copy its dicts and lists so that their owner cannot change it."""
     check_nesting(depth)
     if isinstance(value, Param | Layer | Wrapper):
@@ -123,7 +136,7 @@ def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
     return rebuild(value, list(items))
 
 
-def as_module(value: Any, name: str) -> Layer | Wrapper:
+def as_module(value: object, name: str) -> Layer | Wrapper:
     """Check a spec that has to have a forward pass."""
     if isinstance(value, Layer | Wrapper) and isinstance(innermost(value), Layer):
         return value
@@ -131,12 +144,12 @@ def as_module(value: Any, name: str) -> Layer | Wrapper:
     raise TypeError(f"{name} is {checks.brief(value)}, which has no forward pass; {repair}")
 
 
-def _repair(value: Any) -> str:
+def _repair(value: object) -> str:
     if isinstance(value, type):
         return f"pass an instance: {value.__name__}(...)"
     is_flax = any(kind.__module__.startswith("flax.") for kind in type(value).__mro__)
     if is_flax or hasattr(value, "init"):
-        return "this takes specs; jx.diagnose, jx.infer, jx.reinit and jx.lsuv take other models"
+        return "make a spec of the model with jx.adopt(fn, params, x)"
     if isinstance(value, str) or callable(value):
         return "wrap an activation in jx.Activation(...), or subclass jx.Layer"
     return "pass a layer such as jx.Dense(4, 2)"
@@ -156,23 +169,38 @@ class Wrapper(_Module):
 
     layer: Spec = leaf(check=as_spec)
 
-    # Set on a container that is built as a wrapper because it adds no level to paths.
-    _is_container: ClassVar[bool] = False
+    def edit(self, table: SelectableTable) -> Table:
+        """Change, add to or drop the wrapped spec's Params, given by their paths within it.
 
-    def edit(self, table: dict[str, Param]) -> dict[str, Param]:
-        """Change or drop the wrapped spec's Params, given by their paths within it."""
+        `table.select(where)` gives the paths that selectors match.
+        """
         return table
 
-    def _with_inits(self, inner: Node, inits: Inits) -> dict[str, Param]:
-        """The table to `edit`, with initializers chosen. Running a spec never pays for this."""
-        return inner.table
+    def choose_inits(self, inner: Node, *, load: bool) -> Mapping[str, Initializer]:
+        """Choose initializers by path. Unlike `edit`, this is not called to run the spec.
 
-    @classmethod
-    def _review(cls, root: Node, inits: Inits) -> InputChecks:
-        """Look over a whole spec that holds such wrappers. Return what only inputs can settle."""
+        `load` is true if values are about to be made, and false if they are only described.
+        """
         return {}
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
+    @property
+    def supplies_values(self) -> bool:
+        """Whether `choose_inits` may choose given values, which `reinit` and `lsuv` keep."""
+        return False
+
+    @classmethod
+    def review(cls, root: Node, inits: Inits) -> InputChecks:
+        """Look over a whole spec that holds such wrappers, and raise if they do not fit into it.
+
+        Return, by a layer's path, any check that needs that layer's input.
+        """
+        return {}
+
+    def wire(self, x: Signal, through: Callable[[Signal], Signal]) -> Signal:
+        """Say how the signal runs through the wrapped spec, as `Layer.wire` does for parts."""
+        return through(x)
+
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         """Run the wrapped layer. Call this through `super()` with whatever you change."""
         return ctx.call_wrapped(params, x)
 
@@ -186,7 +214,7 @@ def unwrap(spec: Spec) -> Spec:
     Dense(4, 2)
     """
     spec = as_spec(spec, "spec")
-    while isinstance(spec, Wrapper) and not spec._is_container:
+    while isinstance(spec, Wrapper) and not spec.is_container:
         spec = spec.layer
     if is_collection(spec):
         return rebuild(spec, [unwrap(item) for item in items_of(spec).values()])

@@ -1,23 +1,46 @@
 """Nested trees of arrays, read by path."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.errors import listing
+from jaxnet_init.base.errors import listing, suggest
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import check_nesting, is_collection, items_of, join
 
 
-def read(tree: Any, table: Mapping[str, Param], name: str) -> dict[str, Any]:
-    """Turn a tree into arrays by path, in the table's order, or say all that does not fit."""
+def read(
+    tree: PyTree, table: Mapping[str, Param], name: str, spare: Container[str] = ()
+) -> dict[str, jax.Array]:
+    """Turn a tree into arrays by path, in the table's order, or say all that does not fit.
+
+    The paths in `spare` may lie in the tree too, and are left out.
+    """
     if type(tree) is dict and not (tree or table):
         return {}
-    found = dict(_leaves(tree, "", 0))
+    found = {path: leaf for path, leaf in _leaves(tree, "", 0) if path not in spare}
     _check_fit(found, table, name)
     return {path: found[path] for path in table}
+
+
+def read_state(
+    params: PyTree, state: PyTree, table: Mapping[str, Param]
+) -> dict[str, jax.Array] | None:
+    """The statistics in `state`, or else in a model's own form; None if neither has them."""
+    if state is not None or not table:
+        return read({} if state is None else state, table, "state")
+    found = {path: leaf for path, leaf in _leaves(params, "", 0) if path in table}
+    return read(found, table, "params") if found else None
+
+
+def subtree(tree: PyTree, path: str) -> PyTree:
+    """What nested dicts, lists and tuples hold at a path, or None."""
+    for name in filter(None, path.split("/")):
+        tree = items_of(tree).get(name) if is_collection(tree) else None
+    return tree
 
 
 def _check_fit(found: dict[str, Any], table: Mapping[str, Param], name: str) -> None:
@@ -27,7 +50,8 @@ def _check_fit(found: dict[str, Any], table: Mapping[str, Param], name: str) -> 
     if "" in found and "" not in table:
         problems.append(f"is {checks.brief(found.pop(''))}, not a tree of arrays")
     if extra := [path for path in found if path not in table]:
-        problems.append(f"has no place for {listing(extra)}")
+        near = f" ({suggest(extra[0], missing)})" if missing else ""
+        problems.append(f"has no place for {listing(extra)}{near}")
     misshapen = [
         f"has {checks.brief(found[path])} at {path!r}, where shape {param.shape} belongs"
         for path, param in table.items()
@@ -41,17 +65,19 @@ def _check_fit(found: dict[str, Any], table: Mapping[str, Param], name: str) -> 
         )
 
 
-def map_by_path(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+def map_by_path(function: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:
     """`jax.tree.map`, with each leaf's path as the first argument."""
     paths = iter(leaf_paths(tree))
     return jax.tree.map(lambda *leaves: function(next(paths), *leaves), tree, *others)
 
 
-def find_in(tree: Any, table: Mapping[str, Param], *, is_whole: bool) -> dict[str, Param]:
-    """The table under the paths that it has in a larger tree, whose arrays may be stacked.
+def find_in(
+    tree: PyTree, table: Mapping[str, Param], spare: Container[str], *, is_whole: bool
+) -> str:
+    """The prefix of the table's paths in a larger tree, whose arrays may be stacked.
 
-    `is_whole` says that nothing else lies beside the table's own arrays, under their prefix. An
-    ellipsis in the tree fits any shape.
+    `is_whole` says that nothing else lies beside the table's own arrays and the `spare` ones, under
+    their prefix. An ellipsis in the tree fits any shape.
     """
     arrays = dict(zip(leaf_paths(tree), jax.tree.leaves(tree), strict=True))
 
@@ -62,7 +88,8 @@ def find_in(tree: Any, table: Mapping[str, Param], *, is_whole: bool) -> dict[st
             if shape is None or shape[max(len(shape) - len(param.shape), 0) :] != param.shape:
                 return False
         inside = (path for path in arrays if not prefix or f"{path}/".startswith(f"{prefix}/"))
-        return not (is_whole and table) or sum(1 for _ in inside) == len(table)
+        own = [path for path in inside if path[len(prefix) :].lstrip("/") not in spare]
+        return not (is_whole and table) or len(own) == len(table)
 
     first = next(iter(table), "")
     ends = (path for path in arrays if path.endswith(f"/{first}"))
@@ -74,10 +101,10 @@ def find_in(tree: Any, table: Mapping[str, Param], *, is_whole: bool) -> dict[st
         )
     if not prefixes:
         _check_fit(arrays, table, "the tree")
-    return {join(prefixes[0], path): param for path, param in table.items()}
+    return prefixes[0]
 
 
-def leaf_paths(tree: Any) -> list[str]:
+def leaf_paths(tree: PyTree) -> list[str]:
     """The path of each leaf of any pytree. Flax's boxes around arrays add no level."""
     return [
         jax.tree_util.keystr((*outer, *inner), simple=True, separator="/")
@@ -86,7 +113,7 @@ def leaf_paths(tree: Any) -> list[str]:
     ]
 
 
-def is_box(node: Any) -> bool:
+def is_box(node: PyTree) -> bool:
     """Whether it is Linen's metadata around an array, or an NNX variable."""
     return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
 
@@ -95,10 +122,19 @@ def _inside_box(box: Any) -> list[tuple[Any, ...]]:
     return [keys[1:] for keys, _ in jax.tree.leaves_with_path(box)]
 
 
-def _leaves(tree: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, jax.Array) or not is_collection(tree):
-        yield path, jax.tree.leaves(tree)[0] if is_box(tree) else tree
-        return
-    check_nesting(depth)
-    for name, item in items_of(tree).items():
-        yield from _leaves(item, join(path, name), depth + 1)
+def _leaves(tree: PyTree, path: str, depth: int) -> Iterator[tuple[str, PyTree]]:
+    if isinstance(tree, jax.Ref):
+        yield path, tree[...]
+    elif isinstance(tree, jax.Array):
+        yield path, tree
+    elif isinstance(tree, list | tuple) and not hasattr(tree, "_fields"):
+        yield from _leaves(dict(enumerate(tree)), path, depth)
+    elif isinstance(tree, Mapping) and not is_box(tree):  # quicker than JAX's own paths
+        check_nesting(depth)
+        for name, item in tree.items():
+            yield from _leaves(item, join(path, str(name)), depth + 1)
+    elif jax.tree_util.all_leaves([tree]) or (tree is None and not path):
+        yield path, tree
+    else:
+        for inner, leaf in zip(leaf_paths(tree), jax.tree.leaves(tree), strict=True):
+            yield from _leaves(leaf, join(path, inner), depth + 1)

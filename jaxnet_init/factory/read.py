@@ -57,8 +57,8 @@ def _check_size(config: Any) -> None:
     raise ValueError(f"the config nests more than {DEEPEST_NESTING} specs deep; flatten it")
 
 
-def _read(data: Any, place: str, entries: Mapping[str, Any]) -> Any:
-    def read(data: Any, step: str) -> Any:
+def _read(data: object, place: str, entries: Mapping[str, Any]) -> Any:
+    def read(data: object, step: str) -> Any:
         return _read(data, place + step, entries)
 
     if data is None or isinstance(data, bool | int | float | str):
@@ -115,7 +115,7 @@ def _read_field(
     return spelling.as_meant(data, field, named)
 
 
-def _split(data: Any, entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+def _split(data: object, entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """A node's type and its fields."""
     if not isinstance(data, Mapping):
         raise TypeError(f"{checks.brief(data)} is not JSON data; write it with jx.to_config")

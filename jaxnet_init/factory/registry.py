@@ -20,7 +20,7 @@ PLAIN_TYPES = {
     "class": "name",
 }
 
-_ABSTRACT = ("Layer", "Wrapper", "Initializer", "Constraint", "presets.Preset")
+_ABSTRACT = ("Layer", "Wrapper", "Initializer", "Constraint", "presets.Preset", "Derived")
 
 _registered: dict[str, Any] = {}
 # A class that was redefined keeps its name here, so that older instances can still be written.
@@ -89,6 +89,6 @@ def _built_in() -> dict[str, Any]:
     }
 
 
-def _origin(entry: Any) -> str:
+def _origin(entry: object) -> str:
     source = entry if hasattr(entry, "__qualname__") else type(entry)
     return f"{source.__module__}.{source.__qualname__}"

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.values import HeldFunction, HeldPath, Value, show
+from jaxnet_init.core.foreign import Foreign
 from jaxnet_init.core.paths import join
 from jaxnet_init.core.spec import Layer, Spec, Wrapper, as_spec
 from jaxnet_init.factory import registry
@@ -67,7 +68,7 @@ class _Writer:
                 config[field.name] = self._write_field(value, field.name, item, path)
         return config
 
-    def _write_field(self, owner: Value, name: str, item: Any, path: str) -> Any:
+    def _write_field(self, owner: Value, name: str, item: object, path: str) -> Any:
         """Write a field under the path that parameters inside it have."""
         if isinstance(owner, Wrapper) and name == "layer":
             return self.write(item, path)
@@ -78,7 +79,9 @@ class _Writer:
         return self.write(item, path if is_inside_a_field else join(path, name))
 
 
-def _refusal(value: Any) -> str:
+def _refusal(value: object) -> str:
+    if isinstance(value, Foreign):
+        return "an adopted model has no config; store its parameters, and adopt it again"
     if isinstance(value, checks.ARRAY_TYPES):
         return (
             f"a config cannot hold the array {checks.brief(value)}, as in supplied(array); "

@@ -13,7 +13,7 @@ from jaxnet_init.initializers.target import Target
 from jaxnet_init.random.draws import Draw
 
 
-def _as_constant(value: Any, name: str) -> Any:
+def _as_constant(value: object, name: str) -> Any:
     array = checks.numbers(value, name)
     if isinstance(array, jax.Array) and (array.ndim or isinstance(array, jax.core.Tracer)):
         return array
@@ -36,7 +36,7 @@ class constant(Initializer):
         return elementwise(target, None, self.value)
 
 
-def _as_values(value: Any, name: str) -> tuple[Any, ...]:
+def _as_values(value: object, name: str) -> tuple[Any, ...]:
     if not isinstance(value, tuple | list) or not value:
         raise TypeError(f"{name} is {checks.brief(value)}; pass a tuple of numbers")
     return tuple(checks.finite(item, f"an item of {name}") for item in value)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
@@ -41,7 +42,7 @@ class uniform(Initializer):
     """
 
     scale: Scalar = leaf(default=1e-2, check=_location)
-    dtype: Any = static(default=None, check=checks.dtype)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
     minval: Scalar = leaf(default=0.0, check=_location, kw_only=True)
 
     def check(self) -> None:
@@ -58,7 +59,7 @@ class normal(Initializer):
     """Normal with this standard deviation and mean."""
 
     stddev: Scalar = leaf(default=1e-2, check=_stddev)
-    dtype: Any = static(default=None, check=checks.dtype)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
     mean: Scalar = leaf(default=0.0, check=_location, kw_only=True)
 
     def plan(self, target: Target) -> Draw | None:
@@ -71,7 +72,7 @@ class normal(Initializer):
         return centred + jnp.asarray(self.mean, target.dtype)
 
 
-def _bound(value: Any, name: str) -> float:
+def _bound(value: object, name: str) -> float:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced, but picks the sampler; pass a Python number")
     return float(checks.real(value, name))
@@ -132,7 +133,7 @@ class log_normal(Initializer):
     """exp(x), for normal x with this standard deviation and mean."""
 
     stddev: Scalar = leaf(default=1.0, check=_stddev)
-    dtype: Any = static(default=None, check=checks.dtype)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
     mean: Scalar = leaf(default=0.0, check=_location, kw_only=True)
 
     def plan(self, target: Target) -> Draw:
@@ -144,7 +145,7 @@ class binomial(Compiled):
 
     n: int = static(check=checks.count)
     p: Scalar = leaf(check=checks.probability)
-    dtype: Any = static(default=None, check=checks.dtype)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
 
     def check(self) -> None:
         if self.n > _MOST_TRIALS:

@@ -18,9 +18,6 @@ from jaxnet_init.base.values import HeldFunction, leaf
 from jaxnet_init.initializers.protocol import Initializer
 from jaxnet_init.initializers.target import Target
 
-# The name that such an array has in a jaxpr.
-SUPPLIED = "jaxnet_init.supplied"
-
 # An index on leading axes, and the values there.
 type Piece = tuple[tuple[int, ...], Any]
 
@@ -100,7 +97,7 @@ def _kind(dtype: np.dtype) -> int:
     return [jnp.issubdtype(dtype, kind) for kind in kinds].index(True)
 
 
-def _as_source(value: Any, name: str) -> Any:
+def _as_source(value: object, name: str) -> Any:
     if isinstance(value, HeldFunction):
         return value
     return HeldFunction(value) if callable(value) else checks.numbers(value, name)
@@ -117,9 +114,23 @@ class supplied(Given):
     [[1.0, 0.0], [0.0, 1.0]]
     """
 
-    source: Any = leaf(check=_as_source)
+    source: object = leaf(check=_as_source)
 
     def pieces(self, target: Target) -> Iterator[Piece]:
         source = self.source
         source = source.function() if isinstance(source, HeldFunction) else source
         yield (), checks.numbers(source, "the supplied value")
+
+
+class original(Given):
+    """An adopted model's own values, or None if it is abstract. A `Repeat` copies them."""
+
+    values: np.ndarray | jax.Array | None = leaf()
+
+    def pieces(self, target: Target) -> Iterator[Piece]:
+        assert self.values is not None
+        stack = target.shape[: len(target.shape) - self.values.ndim]
+        return ((index, self.values) for index in np.ndindex(stack))
+
+    def __repr__(self) -> str:
+        return "abstract" if self.values is None else "original"

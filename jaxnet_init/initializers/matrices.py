@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
@@ -28,7 +29,7 @@ class identity(Compiled):
 
     gain: Scalar = leaf(default=1.0, check=checks.finite)
     partial: bool = static(default=False, check=checks.flag, kw_only=True)
-    dtype: Any = static(default=None, check=checks.dtype, kw_only=True)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype, kw_only=True)
 
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
         # The key goes unused, so any will do, as for JAX's constants.
@@ -63,7 +64,7 @@ class orthogonal(Compiled):
 
     scale: Scalar = leaf(default=1.0, check=checks.finite)
     column_axis: int | None = static(default=None, check=checks.integer)
-    dtype: Any = static(default=None, check=checks.dtype)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
 
     def draw(self, key: jax.Array, target: Target) -> jax.Array:
         if not is_complex(target):

@@ -3,12 +3,13 @@
 import functools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from jaxnet_init.base import checks, shards
 from jaxnet_init.base.runtime import own_transfers, vector_jit, working_dtype
@@ -45,7 +46,7 @@ class Initializer(Value):
             warnings.warn(f"{wanted} needs jax_enable_x64; using {available}", stacklevel=2)
         return self.fill(key, _by_shape(checks.shape(shape, "shape"), available), out_sharding)
 
-    def dtype_for(self, requested: Any, default: Any) -> Any:
+    def dtype_for(self, requested: Any, default: object) -> Any:
         """The caller's dtype, else this initializer's own, else `default`."""
         choices = (requested, getattr(self, "dtype", None))
         return next((dtype for dtype in choices if dtype is not None), default)
@@ -58,7 +59,7 @@ class Initializer(Value):
         """If the elements are independent, describe them, so that draws can be batched."""
         return None
 
-    def fill(self, key: jax.Array, target: Target, sharding: Any = None) -> jax.Array:
+    def fill(self, key: jax.Array, target: Target, sharding: Sharding | None = None) -> jax.Array:
         """Make the whole array, stack and all."""
         draw = self.plan(target)
         if sharding is None:
@@ -69,7 +70,7 @@ class Initializer(Value):
             array = None if draw is None else draw_shards(key, draw, sharding)
             return self._fill_shards(key, target, sharding) if array is None else array
 
-    def _fill_shards(self, key: jax.Array, target: Target, sharding: Any) -> jax.Array:
+    def _fill_shards(self, key: jax.Array, target: Target, sharding: Sharding) -> jax.Array:
         if isinstance(sharding, jax.NamedSharding):
             return _fill_and_place(self, key, target._bare(), sharding)
         return shards.place(self.fill(key, target), sharding)
@@ -93,6 +94,10 @@ class Initializer(Value):
         return values
 
 
+# What an argument such as `kernel_init` takes: an `Initializer`, or any such function.
+type InitializerLike = Callable[..., jax.Array]
+
+
 class Compiled(Initializer):
     """An initializer whose `draw` is pure JAX, so that a whole stack is one program."""
 
@@ -108,7 +113,7 @@ class FromFunction(Initializer, HeldFunction):
         return self.function(key, target.shape, target.dtype)
 
 
-def as_initializer(value: Any, name: str) -> Initializer:
+def as_initializer(value: object, name: str) -> Initializer:
     """Check an argument that takes an initializer."""
     if isinstance(value, Initializer):
         return value
@@ -167,7 +172,9 @@ def is_complex(target: Target) -> bool:
 
 
 @vector_jit("target", "sharding")
-def _fill_and_place(initializer: Initializer, key: Any, target: Target, sharding: Any) -> jax.Array:
+def _fill_and_place(
+    initializer: Initializer, key: jax.Array, target: Target, sharding: Sharding
+) -> jax.Array:
     """In one program, so that the compiler divides as much of the work as it can."""
     return shards.place(initializer.fill(key, target), sharding)
 

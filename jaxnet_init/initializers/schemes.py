@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -55,7 +54,7 @@ _SINGA: dict[str, Scheme] = {
 }
 
 
-def as_dl4j_name(value: Any, name: str) -> str:
+def as_dl4j_name(value: object, name: str) -> str:
     """Check the name of a Deeplearning4j scheme."""
     scheme = value.upper() if isinstance(value, str) else value
     if isinstance(scheme, str) and scheme in _DL4J_WITH_DATA:
@@ -63,7 +62,7 @@ def as_dl4j_name(value: Any, name: str) -> str:
     return str(checks.one_of([*_DL4J, "IDENTITY"])(scheme, name))
 
 
-def _singa_name(value: Any, name: str) -> str:
+def _singa_name(value: object, name: str) -> str:
     return str(checks.one_of(_SINGA)(value.lower() if isinstance(value, str) else value, name))
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar
 
 import jax
+from jax.typing import DTypeLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
@@ -24,7 +25,7 @@ _DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
 _TWO_SIGMA_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))
 
 
-def _axes(value: Any, name: str) -> Axes:
+def _axes(value: object, name: str) -> Axes:
     axes = checks.integers(value, name)
     return axes[0] if len(axes) == 1 else axes
 
@@ -119,7 +120,7 @@ class variance_scaling(_FanScaled):
     in_axis: Axes = static(default=None, check=_axes)
     out_axis: Axes = static(default=None, check=_axes)
     batch_axis: Axes = static(default=None, check=_axes)
-    dtype: Any = static(default=None, check=checks.dtype)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
 
     def _settings(self) -> tuple[Scalar, str, str]:
         return self.scale, self.mode, self.distribution
@@ -133,7 +134,7 @@ class _Row(_FanScaled):
     in_axis: Axes = static(default=None, check=_axes)
     out_axis: Axes = static(default=None, check=_axes)
     batch_axis: Axes = static(default=None, check=_axes)
-    dtype: Any = static(default=None, check=checks.dtype)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
 
     def _settings(self) -> tuple[Scalar, str, str]:
         return self.row

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.spec import Layer
+from jaxnet_init.core.wiring import Signal, Through
 from jaxnet_init.initializers import constant
-from jaxnet_init.initializers.protocol import Initializer, as_initializer
+from jaxnet_init.initializers.protocol import Initializer, InitializerLike, as_initializer
 from jaxnet_init.layers.features import per_feature, with_width
 
 type Activate = str | Callable[..., Any]
@@ -29,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def as_activation(value: Any, name: str) -> Activate:
+def as_activation(value: object, name: str) -> Activate:
     """Check a function, or the name of one."""
     if callable(value):
         # A name survives pickling as an equal value; a jitted function does not.
@@ -37,12 +39,12 @@ def as_activation(value: Any, name: str) -> Activate:
     return checks.one_of(ACTIVATIONS)(value, name)
 
 
-def activate(function: Activate, x: Any) -> Any:
+def activate(function: Activate, x: PyTree) -> PyTree:
     """Apply what `as_activation` returned."""
     return (ACTIVATIONS[function] if isinstance(function, str) else function)(x)
 
 
-def _as_slope_init(value: Any, name: str) -> Initializer:
+def _as_slope_init(value: object, name: str) -> Initializer:
     return as_initializer(value, name) if callable(value) else constant(checks.finite(value, name))
 
 
@@ -57,7 +59,14 @@ class Activation(Layer):
 
     function: Activate = static(check=as_activation)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
+    @property
+    def _activation(self) -> str:
+        return self.function if isinstance(self.function, str) else "custom"
+
+    def wire(self, x: Signal, through: Through) -> Signal:
+        return Signal("gate", [x]) if self.function in ("sigmoid", "softmax", "tanh") else x
+
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         return activate(self.function, x)
 
 
@@ -73,14 +82,16 @@ class PReLU(Layer):
     """
 
     features: int | None = static(default=None, check=checks.size)
-    negative_slope_init: Any = leaf(default=None, check=_as_slope_init, kw_only=True)
+    negative_slope_init: InitializerLike | None = leaf(
+        default=None, check=_as_slope_init, kw_only=True
+    )
 
     def parts(self) -> dict[str, Param]:
         shape = () if self.features is None else (self.features,)
         slope = Param(shape, self.negative_slope_init, role="scale", default_init=constant(0.01))
         return {"negative_slope": slope}
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = checks.floats(x, "the input")
         if self.features is not None:
             x = with_width(x, self.features, "features")

@@ -4,13 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.runtime import plainly
+from jaxnet_init.base.runtime import quicker_on_cpu
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.spec import Layer
-from jaxnet_init.initializers.protocol import as_initializer
+from jaxnet_init.initializers.protocol import InitializerLike, as_initializer
 from jaxnet_init.layers.features import per_feature
 
 
@@ -18,8 +19,8 @@ class Affine(Layer):
     """A layer with kernels, which default to `lecun_normal()`, and biases, which default to 0."""
 
     use_bias: bool = static(default=True, check=checks.flag, kw_only=True)
-    kernel_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
-    bias_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+    kernel_init: InitializerLike | None = leaf(default=None, check=as_initializer, kw_only=True)
+    bias_init: InitializerLike | None = leaf(default=None, check=as_initializer, kw_only=True)
 
     def _kernel_and_bias(self, shape: tuple[int, ...], **structure: Any) -> dict[str, Param]:
         kernel = Param(shape, self.kernel_init, **structure)
@@ -50,12 +51,10 @@ def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array
 
 
 def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    def product(summed_in: Any = None) -> jax.Array:
+    def product(summed_in: DTypeLike | None = None) -> jax.Array:
         return jnp.tensordot(x, kernel, 1, preferred_element_type=summed_in)
 
-    if plainly.value or not x.dtype == kernel.dtype == jnp.bfloat16:
+    if not x.dtype == kernel.dtype == jnp.bfloat16:
         return product()
     # XLA uses the CPU's own bfloat16 instructions only for a result in float32.
-    return jax.lax.platform_dependent(
-        cpu=lambda: product(jnp.float32).astype(x.dtype), default=product
-    )
+    return quicker_on_cpu(product, lambda: product(jnp.float32).astype(x.dtype))

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
+from jaxnet_init.core.wiring import Signal, Through
 from jaxnet_init.layers.affine import Affine, affine
 from jaxnet_init.layers.features import as_sequence, promoted
 from jaxnet_init.noise.plain import dropout
@@ -47,8 +49,8 @@ class MultiHeadAttention(Affine):
             )
 
     @property
-    def _may_draw(self) -> bool:
-        return self.dropout_rate is not None or super()._may_draw
+    def may_draw(self) -> bool:
+        return self.dropout_rate is not None or super().may_draw
 
     def parts(self) -> dict[str, Any]:
         heads = (self.num_heads, self.features // self.num_heads)
@@ -56,7 +58,11 @@ class MultiHeadAttention(Affine):
         join: dict[str, Param] = self._kernel_and_bias((*heads, self.features), in_axes=(0, 1))
         return {"query": split, "key": split, "value": split, "out": join}
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def wire(self, x: Signal, through: Through) -> Signal:
+        attention = Signal("gate", [through("query", x) * through("key", x)])
+        return through("out", attention * through("value", x))
+
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = as_sequence(x, self.features, "features", ctx.mask)
         key = ctx.key() if ctx.train and self.dropout_rate is not None else None
         return _attend(params, x, ctx.mask, key, self.dropout_rate, self.causal)
@@ -64,7 +70,12 @@ class MultiHeadAttention(Affine):
 
 @functools.partial(jax.jit, static_argnames="causal")
 def _attend(
-    params: Any, x: jax.Array, mask: masks.Mask, key: jax.Array | None, rate: Scalar, causal: bool
+    params: PyTree,
+    x: jax.Array,
+    mask: masks.Mask,
+    key: jax.Array | None,
+    rate: Scalar,
+    causal: bool,
 ) -> jax.Array:
     def project(name: str, x: jax.Array) -> jax.Array:
         kernel = params[name]["kernel"]

@@ -2,14 +2,15 @@
 
 import functools
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.runtime import plainly, sharded_like_batch
+from jaxnet_init.base.runtime import quicker_on_cpu, sharded_like_batch
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
@@ -50,13 +51,13 @@ class _Convolution(Affine):
             fan_out=outputs * (window if self._transposed else share),
         )
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         axes = self.axes()
 
         def convolve(x: jax.Array, pads: Pads) -> jax.Array:
             kernel, bias = params["kernel"], params.get("bias")
             return _convolve(
-                x, kernel, bias, axes, pads, self._dilations(), self.groups, ctx._in_loop
+                x, kernel, bias, axes, pads, self._dilations(), self.groups, ctx.in_loop
             )
 
         return windows.slide(convolve, axes, with_width(x, self.in_features, "in_features"), ctx)
@@ -146,13 +147,13 @@ def _convolve(
         window, lengths = kernel.shape[:-2], x.shape[1:-1]
         is_small = any(n < size for n, size in zip(lengths, window, strict=True))
         has_few_taps = math.prod(window) <= taps.MOST_TAPS
-        if plainly.value or (groups == 1 and not (has_few_taps and (in_loop or is_small))):
+        if groups == 1 and not (has_few_taps and (in_loop or is_small)):
             return native(*arrays)
         by_taps = functools.partial(
             taps.convolve_by_taps, axes=axes, pads=pads, dilations=dilations
         )
         on_cpu = by_taps if has_few_taps else group_by_group
-        return lax.platform_dependent(*arrays, cpu=on_cpu, default=native)
+        return quicker_on_cpu(native, on_cpu, *arrays)
 
     return add_bias(sharded_like_batch(convolve, *promoted(x, kernel)), bias)
 

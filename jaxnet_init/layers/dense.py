@@ -1,10 +1,9 @@
 """The fully connected layer."""
 
-from typing import Any
-
 import jax
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
@@ -27,6 +26,6 @@ class Dense(Affine):
     def parts(self) -> dict[str, Param]:
         return self._kernel_and_bias((self.in_features, self.out_features))
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = with_width(x, self.in_features, "in_features")
         return affine(x, params["kernel"], params.get("bias"))

@@ -7,6 +7,7 @@ import jax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.spec import Layer
@@ -16,12 +17,12 @@ from jaxnet_init.noise.selu import STANDARD, as_fixed_point
 
 
 class _Noise(Layer):
-    _may_draw = True
+    may_draw = True
 
     broadcast_dims: tuple[int, ...] = static(default=(), check=checks.integers, kw_only=True)
 
     def _run(
-        self, function: Callable[..., jax.Array], ctx: Context, *args: Any, **options: Any
+        self, function: Callable[..., jax.Array], ctx: Context, *args: PyTree, **options: Any
     ) -> jax.Array:
         key = ctx.key() if ctx.train else None
         return function(key, *args, train=ctx.train, broadcast_dims=self.broadcast_dims, **options)
@@ -38,7 +39,7 @@ class AlphaDropout(_Noise):
     rate: Scalar = leaf(check=checks.probability)
     fixed_point: tuple[float, float] = static(default=STANDARD, check=as_fixed_point, kw_only=True)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         return self._run(alpha_dropout, ctx, x, self.rate, fixed_point=self.fixed_point)
 
 
@@ -47,7 +48,7 @@ class Dropout(_Noise):
 
     rate: Scalar = leaf(check=checks.probability)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         return self._run(dropout, ctx, x, self.rate)
 
 
@@ -56,7 +57,7 @@ class GaussianDropout(_Noise):
 
     rate: Scalar = leaf(check=checks.probability)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         return self._run(gaussian_dropout, ctx, x, self.rate)
 
 
@@ -65,5 +66,5 @@ class GaussianNoise(_Noise):
 
     stddev: Scalar = leaf(check=checks.non_negative)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         return self._run(gaussian_noise, ctx, x, self.stddev)

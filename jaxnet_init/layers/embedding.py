@@ -1,24 +1,23 @@
 """Tables of vectors, looked up by token or by position."""
 
-from typing import Any
-
 import jax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.runtime import sharded_like_batch
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.spec import Layer
-from jaxnet_init.initializers.protocol import as_initializer
+from jaxnet_init.initializers.protocol import InitializerLike, as_initializer
 from jaxnet_init.layers.features import as_sequence, per_feature
 
 
 class _Table(Layer):
     num: int = static(check=checks.size)
     features: int = static(check=checks.size)
-    embedding_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+    embedding_init: InitializerLike | None = leaf(default=None, check=as_initializer, kw_only=True)
 
     def parts(self) -> dict[str, Param]:
         shape = (self.num, self.features)
@@ -36,7 +35,7 @@ class Embedding(_Table):
     [False, True, True]
     """
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         ids = checks.as_array(x)
         if ids.dtype.kind not in "iu":
             raise TypeError(f"the input has dtype {ids.dtype}; pass integer token ids")
@@ -49,7 +48,7 @@ class PositionEmbedding(_Table):
     There are `num` places. Masked steps take none, so padding on the left shifts nothing.
     """
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x, table = as_sequence(x, self.features, "features", ctx.mask), params["embedding"]
         if (steps := x.shape[1]) > self.num:
             raise ValueError(

@@ -1,15 +1,14 @@
 """The last axis of an input, which holds its features."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.core import masks
 
 
-def with_width(x: Any, width: int, name: str) -> jax.Array:
+def with_width(x: PyTree, width: int, name: str) -> jax.Array:
     """`x` as an array, if its last axis is as long as the field called `name` says."""
     x = checks.as_array(x)
     if x.shape[-1:] != (width,):
@@ -20,7 +19,7 @@ def with_width(x: Any, width: int, name: str) -> jax.Array:
     return x
 
 
-def as_sequence(x: Any, width: int, name: str, mask: masks.Mask) -> jax.Array:
+def as_sequence(x: PyTree, width: int, name: str, mask: masks.Mask) -> jax.Array:
     """`with_width`, for an input that has to be (batch, time, features)."""
     x = with_width(x, width, name)
     if x.ndim != 3:
@@ -35,7 +34,7 @@ def per_feature(values: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.expand_dims(values, range(x.ndim - values.ndim))
 
 
-def promoted(*arrays: Any) -> Any:
+def promoted(*arrays: PyTree) -> PyTree:
     """Trees of arrays, all cast to the dtype that JAX's promotion rules give them together."""
     dtype = jnp.result_type(*jax.tree.leaves(arrays))
     return jax.tree.map(lambda array: array.astype(dtype), arrays)

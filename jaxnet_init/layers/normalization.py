@@ -11,13 +11,14 @@ from jax import lax
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.spec import Layer
 from jaxnet_init.initializers import ones
-from jaxnet_init.initializers.protocol import as_initializer
+from jaxnet_init.initializers.protocol import InitializerLike, as_initializer
 from jaxnet_init.layers.features import per_feature, with_width
 
 
@@ -27,7 +28,7 @@ class Norm(Layer):
     features: int = static(check=checks.size)
     epsilon: Scalar = leaf(default=1e-6, check=checks.non_negative, kw_only=True)
     use_scale: bool = static(default=True, check=checks.flag, kw_only=True)
-    scale_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+    scale_init: InitializerLike | None = leaf(default=None, check=as_initializer, kw_only=True)
 
     def parts(self) -> dict[str, Param]:
         return {"scale": self._vector("scale", self.scale_init)} if self.use_scale else {}
@@ -35,13 +36,13 @@ class Norm(Layer):
     def _vector(self, role: str, init: Any = None, **settings: Any) -> Param:
         return Param((self.features,), init, role=role, **settings)
 
-    def _input(self, x: Any) -> jax.Array:
+    def _input(self, x: PyTree) -> jax.Array:
         return with_width(checks.floats(x, "the input"), self.features, "features")
 
 
 class _Shifted(Norm):
     use_bias: bool = static(default=True, check=checks.flag, kw_only=True)
-    bias_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+    bias_init: InitializerLike | None = leaf(default=None, check=as_initializer, kw_only=True)
 
     def parts(self) -> dict[str, Param]:
         bias = {"bias": self._vector("bias", self.bias_init)} if self.use_bias else {}
@@ -58,14 +59,14 @@ class LayerNorm(_Shifted):
     [-1.0, 1.0]
     """
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         return _layer_norm(params, self._input(x), self.epsilon)
 
 
 class RMSNorm(Norm):
     """Divide the last axis by its root mean square, times `scale` (Zhang and Sennrich, 2019)."""
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         return _rms_norm(params, self._input(x), self.epsilon)
 
 
@@ -80,7 +81,7 @@ class GroupNorm(_Shifted):
                 f"num_groups is {self.num_groups}; make it divide features, {self.features}"
             )
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = _batched(self._input(x), ctx)
         return _group_norm(params, x, ctx.mask, self.epsilon, self.num_groups)
 
@@ -106,7 +107,7 @@ class BatchNorm(_Shifted):
         mean, var = self._vector("statistic"), self._vector("statistic", default_init=ones)
         return super().parts() | {"mean": mean, "var": var}
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = self._input(x)
         if not ctx.train:
             masks.check_fit(ctx.mask, x)
@@ -125,20 +126,20 @@ def _batched(x: jax.Array, ctx: Context) -> jax.Array:
 
 
 @jax.jit
-def _layer_norm(params: Any, x: jax.Array, epsilon: Scalar) -> jax.Array:
+def _layer_norm(params: PyTree, x: jax.Array, epsilon: Scalar) -> jax.Array:
     centred, _, var = _centre(_wide(x), lambda values: values.mean(-1, keepdims=True), None)
     return _finish(params, x, centred, _inverse_std(var, epsilon))
 
 
 @jax.jit
-def _rms_norm(params: Any, x: jax.Array, epsilon: Scalar) -> jax.Array:
+def _rms_norm(params: PyTree, x: jax.Array, epsilon: Scalar) -> jax.Array:
     square = jnp.square(_wide(x)).mean(-1, keepdims=True)
     return _finish(params, x, _wide(x), _inverse_std(square, epsilon))
 
 
 @functools.partial(jax.jit, static_argnames="groups")
 def _group_norm(
-    params: Any, x: jax.Array, mask: masks.Mask, epsilon: Scalar, groups: int
+    params: PyTree, x: jax.Array, mask: masks.Mask, epsilon: Scalar, groups: int
 ) -> jax.Array:
     def mean(values: jax.Array) -> jax.Array:
         # Over the positions first, since a group is too narrow for its sum to be vectorised.
@@ -152,7 +153,7 @@ def _group_norm(
 
 @jax.jit
 def _batch_norm(
-    params: Any, x: jax.Array, mask: masks.Mask, epsilon: Scalar, momentum: Scalar
+    params: PyTree, x: jax.Array, mask: masks.Mask, epsilon: Scalar, momentum: Scalar
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     over_batch = functools.partial(masks.mean, axes=tuple(range(x.ndim - 1)), mask=mask)
     centred, mean, var = _centre(_wide(x), over_batch, mask)
@@ -167,7 +168,7 @@ def _batch_norm(
 
 
 @jax.jit
-def _running_norm(params: Any, x: jax.Array, mask: masks.Mask, epsilon: Scalar) -> jax.Array:
+def _running_norm(params: PyTree, x: jax.Array, mask: masks.Mask, epsilon: Scalar) -> jax.Array:
     wide = _wide(x)
     mean, var = (per_feature(params[name].astype(wide.dtype), x) for name in ("mean", "var"))
     return masks.blank(_finish(params, x, wide - mean, _inverse_std(var, epsilon)), mask)
@@ -191,7 +192,7 @@ def _inverse_std(var: jax.Array, epsilon: Scalar) -> jax.Array:
     return lax.rsqrt(var + jnp.asarray(epsilon, var.dtype))
 
 
-def _finish(params: Any, x: jax.Array, centred: jax.Array, factor: jax.Array) -> jax.Array:
+def _finish(params: PyTree, x: jax.Array, centred: jax.Array, factor: jax.Array) -> jax.Array:
     """`centred × factor × scale + bias`, in the dtype of `x` and the parameters together."""
     trained = {name: params[name] for name in ("scale", "bias") if name in params}
     wide = {name: per_feature(array.astype(factor.dtype), x) for name, array in trained.items()}

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import lax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
@@ -34,7 +34,7 @@ class _Pool(Layer):
         """The window along each dimension."""
         return windows.window_axes(self.window, self.strides or self.window, self.padding)
 
-    def _pool(self, x: Any, ctx: Context, *, is_mean: bool) -> jax.Array:
+    def _pool(self, x: PyTree, ctx: Context, *, is_mean: bool) -> jax.Array:
         axes, fill = self.axes(), 0.0 if is_mean else -math.inf
         pool = functools.partial(_pooled, axes=axes, is_mean=is_mean)
         return windows.slide(pool, axes, checks.floats(x, "the input"), ctx, fill)
@@ -57,21 +57,21 @@ class MaxPool(_Pool):
     [1.0, 3.0]
     """
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         return self._pool(x, ctx, is_mean=False)
 
 
 class AvgPool(_Pool):
     """The mean of each window, with the arguments of `MaxPool`. Its padding counts as zeros."""
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         return self._pool(x, ctx, is_mean=True)
 
 
 class GlobalAvgPool(Layer):
     """The mean over all axes between the batch and the features, and over real steps only."""
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = checks.floats(x, "the input")
         if x.ndim < 3:
             raise ValueError(
@@ -98,7 +98,7 @@ class Flatten(Layer):
 
     channels_first: bool | None = static(default=None, check=checks.flag, kw_only=True)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = checks.as_array(x)
         if x.ndim < 2:
             raise ValueError(f"the input has shape {x.shape}; pass (batch, ...)")

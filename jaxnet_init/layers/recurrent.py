@@ -10,12 +10,14 @@ from jax.nn import sigmoid
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
+from jaxnet_init.core.wiring import Signal, Through
 from jaxnet_init.initializers import orthogonal, per_gate
-from jaxnet_init.initializers.protocol import as_initializer
+from jaxnet_init.initializers.protocol import InitializerLike, as_initializer
 from jaxnet_init.layers.activation import Activate, activate, as_activation
 from jaxnet_init.layers.affine import Affine, add_bias, affine
 from jaxnet_init.layers.features import as_sequence, promoted
@@ -33,7 +35,9 @@ class Recurrent(Affine):
     in_features: int = static(check=checks.size)
     hidden: int = static(check=checks.size)
     activation: Activate = static(default="tanh", check=as_activation, kw_only=True)
-    recurrent_kernel_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+    recurrent_kernel_init: InitializerLike | None = leaf(
+        default=None, check=as_initializer, kw_only=True
+    )
 
     def parts(self) -> dict[str, Param]:
         width = self._gates * self.hidden
@@ -46,17 +50,20 @@ class Recurrent(Affine):
         )
         return {"kernel": parts.pop("kernel"), "recurrent_kernel": recurrent, **parts}
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> jax.Array:
+    def wire(self, x: Signal, through: Through) -> Signal:
+        return Signal("loop", [through("kernel", x), through("recurrent_kernel", x)])
+
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = as_sequence(x, self.in_features, "in_features", ctx.mask)
         return _run(params, x, ctx.mask, type(self), self.activation)
 
     @staticmethod
-    def _step(act: Act, state: State, gates: jax.Array, aside: Any) -> State:
+    def _step(act: Act, state: State, gates: jax.Array, aside: PyTree) -> State:
         """The next state. `gates` includes `h @ recurrent_kernel`."""
         raise NotImplementedError
 
     @staticmethod
-    def _feed(params: Any, x: jax.Array) -> tuple[jax.Array, Any]:
+    def _feed(params: PyTree, x: jax.Array) -> tuple[jax.Array, Any]:
         """Split `x @ kernel + bias` into what adds to the gates and what is kept aside."""
         return affine(x, params["kernel"], params.get("bias")), None
 
@@ -73,7 +80,7 @@ class RNN(Recurrent):
     _gates = 1
 
     @staticmethod
-    def _step(act: Act, state: State, gates: jax.Array, aside: Any) -> State:
+    def _step(act: Act, state: State, gates: jax.Array, aside: PyTree) -> State:
         return (act(gates),)
 
 
@@ -107,7 +114,7 @@ class LSTM(Recurrent):
         return bias.replace(init=per_gate((0, self.forget_bias, 0, 0)))
 
     @staticmethod
-    def _step(act: Act, state: State, gates: jax.Array, aside: Any) -> State:
+    def _step(act: Act, state: State, gates: jax.Array, aside: PyTree) -> State:
         i, f, g, o = jnp.split(gates, 4, axis=-1)
         cell = sigmoid(f) * state[1] + sigmoid(i) * act(g)
         return sigmoid(o) * act(cell), cell
@@ -124,7 +131,9 @@ class GRU(Recurrent):
 
     _gates = 3
 
-    recurrent_bias_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
+    recurrent_bias_init: InitializerLike | None = leaf(
+        default=None, check=as_initializer, kw_only=True
+    )
 
     def parts(self) -> dict[str, Param]:
         parts, size = super().parts(), self.hidden
@@ -135,13 +144,13 @@ class GRU(Recurrent):
         return parts
 
     @staticmethod
-    def _step(act: Act, state: State, gates: jax.Array, aside: Any) -> State:
+    def _step(act: Act, state: State, gates: jax.Array, aside: PyTree) -> State:
         reset, update, recurrent = jnp.split(gates, 3, axis=-1)
         new = act(aside + sigmoid(reset) * recurrent)
         return (new + sigmoid(update) * (state[0] - new),)
 
     @staticmethod
-    def _feed(params: Any, x: jax.Array) -> tuple[jax.Array, Any]:
+    def _feed(params: PyTree, x: jax.Array) -> tuple[jax.Array, Any]:
         inputs, _ = Recurrent._feed(params, x)
         # The input's share of n stays outside the reset gate, and the recurrent bias goes inside.
         gates, aside = jnp.split(inputs, [2 * inputs.shape[-1] // 3], axis=-1)
@@ -151,7 +160,7 @@ class GRU(Recurrent):
 
 @functools.partial(jax.jit, static_argnames=("kind", "activation"))
 def _run(
-    params: Any, x: jax.Array, mask: masks.Mask, kind: type[Recurrent], activation: Activate
+    params: PyTree, x: jax.Array, mask: masks.Mask, kind: type[Recurrent], activation: Activate
 ) -> jax.Array:
     params, x = promoted(params, masks.blank(x, mask))
     step = functools.partial(kind._step, functools.partial(activate, activation))

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxnet_init.base.runtime import plainly, working_dtype
+from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.masks import Mask
 from jaxnet_init.layers.affine import affine
 
@@ -28,20 +29,20 @@ class Cell(NamedTuple):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def unroll(cell: Cell, params: Any, x: jax.Array, real: Mask) -> jax.Array:
+def unroll(cell: Cell, params: PyTree, x: jax.Array, real: Mask) -> jax.Array:
     """Every h, for `x` and `real` with time first. Where a step is not real, the state stays."""
     kernel, feed = params["recurrent_kernel"], functools.partial(cell.feed, params)
     is_known = not jax.export.is_symbolic_dim(batch := x.shape[1])
     is_thin = (
         is_known and batch <= _LARGEST_THIN_BATCH and params["kernel"].size >= _SMALLEST_WIDE_KERNEL
     )
-    if is_thin or plainly.value or jax.default_backend() != "cpu":
+    if is_thin or jax.default_backend() != "cpu":
         return _loop(cell, kernel, real, feed(x))
     return _loop(cell, kernel, real, x, feed)
 
 
 @unroll.defjvp
-def _unroll_jvp(cell: Cell, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _unroll_jvp(cell: Cell, primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     # The ordinary derivative, except that a change of the kernel enters as a change of the inputs.
     # Its gradient is then one large product after the loop, not a product and a sum in each step.
     (params, x, real), (params_dot, x_dot, _) = primals, tangents
@@ -53,18 +54,18 @@ def _unroll_jvp(cell: Cell, primals: Any, tangents: Any) -> tuple[jax.Array, jax
     return outputs, linear((inputs_dot, aside_dot))
 
 
-def _loop(cell: Cell, kernel: jax.Array, real: Mask, steps: Any, feed: Any = None) -> jax.Array:
+def _loop(cell: Cell, kernel: jax.Array, real: Mask, steps: PyTree, feed: Any = None) -> jax.Array:
     """`steps` are what `cell.feed` gives, or else what `feed` takes."""
     # Products take the narrow dtype. The state does not, or small changes to it would round away.
     wide = working_dtype(kernel.dtype)
     # The backward pass keeps only the gates. The rest is quicker to recompute than to store.
     policy = jax.checkpoint_policies.save_only_these_names("gates")
 
-    def widened(arrays: Any) -> Any:
+    def widened(arrays: PyTree) -> PyTree:
         return jax.tree.map(lambda array: array.astype(wide), arrays)
 
     @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
-    def advance(state: State, each: Any) -> tuple[State, jax.Array]:
+    def advance(state: State, each: PyTree) -> tuple[State, jax.Array]:
         is_real, (inputs, aside) = each[0], widened(feed(each[1])) if feed else each[1]
         recurrent = jnp.dot(state[0].astype(kernel.dtype), kernel, preferred_element_type=wide)
         new = cell.step(state, checkpoint_name(recurrent + inputs, "gates"), aside)

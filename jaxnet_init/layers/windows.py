@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet_init.base import checks
-from jaxnet_init.core import masks
+from jaxnet_init.core import marks, masks
 from jaxnet_init.core.context import Context
 
 type Sizes = tuple[int, ...]
@@ -15,7 +15,7 @@ type Pads = tuple[tuple[int, int], ...]
 type Padding = str | int | Pads
 
 
-def as_sizes(value: Any, name: str) -> Sizes:
+def as_sizes(value: object, name: str) -> Sizes:
     """One size for each of 1 to 3 dimensions."""
     sizes = tuple(checks.size(size, f"an item of {name}") for size in checks.integers(value, name))
     if not 1 <= len(sizes) <= 3:
@@ -23,12 +23,12 @@ def as_sizes(value: Any, name: str) -> Sizes:
     return sizes
 
 
-def as_steps(value: Any, name: str) -> int | Sizes:
+def as_steps(value: object, name: str) -> int | Sizes:
     """One size for all dimensions, or one for each."""
     return as_sizes(value, name) if isinstance(value, tuple | list) else checks.size(value, name)
 
 
-def as_padding(value: Any, name: str) -> Padding:
+def as_padding(value: object, name: str) -> Padding:
     """A name, one amount for every side, or for each dimension an amount or (before, after)."""
     if isinstance(value, str):
         return str(checks.one_of(("SAME", "VALID", "CAUSAL"))(value.upper(), name))
@@ -40,7 +40,7 @@ def as_padding(value: Any, name: str) -> Padding:
     return tuple((side[0], side[-1]) for side in sides)
 
 
-def each_dimension(value: Any, rank: int, name: str) -> Any:
+def each_dimension(value: object, rank: int, name: str) -> Any:
     """`value` as a tuple with an item for each of `rank` dimensions."""
     if isinstance(value, tuple) and len(value) != rank:
         raise ValueError(
@@ -159,8 +159,10 @@ def _slide_over_real_steps(
         steps = jnp.arange(x.shape[1] + sum(pads[0]), dtype=jnp.int32)[None] - time.pads(lengths)[0]
         pads = ((0, 0), *pads[1:])
     packed = masks.take_steps(masks.pack(x, mask), jnp.maximum(steps, 0))
+    outputs = jnp.arange(time.outputs(x.shape[1]), dtype=jnp.int32)[None]
+    real = (outputs < time.outputs(lengths)) & (lengths > 0)
+    marks.mark(marks.Mask(), real)
     y = operation(masks.blank(packed, (steps >= 0) & (steps < lengths), fill), pads)
     if time.stride == 1 and y.shape[1] == x.shape[1]:
         return masks.unpack(y, mask), mask
-    real = (jnp.arange(y.shape[1], dtype=jnp.int32)[None] < time.outputs(lengths)) & (lengths > 0)
     return masks.blank(y, real), real

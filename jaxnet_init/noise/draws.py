@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.random.distributions import normal, normals_follow_uniforms
@@ -46,7 +47,7 @@ def standard_normals(shared_axes: tuple[int, ...], key: jax.Array, x: jax.Array)
     return map_uniform(lambda u: normal(u, one, zero), key, shape, dtype, sharding, reused=True)
 
 
-def one_or_nan(is_valid: jax.Array, dtype: Any) -> jax.Array:
+def one_or_nan(is_valid: jax.Array, dtype: DTypeLike) -> jax.Array:
     """A factor that spoils a bad call. A literal NaN would trip jax_debug_nans on good ones too."""
     return jnp.sqrt(jnp.where(is_valid, 1, -1).astype(dtype))
 

@@ -3,7 +3,6 @@
 import functools
 import math
 import statistics
-from typing import Any
 
 from jaxnet_init.base import checks
 
@@ -14,7 +13,7 @@ _variance = checks.within(1e-6, 100.0, "a variance from 1e-6 to 100")
 _FARTHEST_MEAN = 3
 
 
-def as_fixed_point(value: Any, name: str) -> tuple[float, float]:
+def as_fixed_point(value: object, name: str) -> tuple[float, float]:
     """Check a (mean, variance) pair."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} is {checks.brief(value)}; pass (mean, variance)")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxnet_init import initializers
 from jaxnet_init.base.values import leaf, static
-from jaxnet_init.core.outline import Site
+from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.initializers import constant, normal, uniform, variance_scaling, zeros
 from jaxnet_init.initializers.protocol import Compiled, Initializer
 from jaxnet_init.initializers.schemes import as_dl4j_name
@@ -36,7 +36,7 @@ class torch(Preset):
     0.5
     """
 
-    def choose(self, site: Site) -> Initializer | None:
+    def choose(self, site: ParamInLayer) -> Initializer | None:
         match site.layer, site.param.role:
             case _, "embedding":
                 return normal(1.0)
@@ -74,7 +74,7 @@ class keras(Preset):
     group for each input is `DepthwiseConv`, whose kernel is (*window, in, multiplier).
     """
 
-    def choose(self, site: Site) -> Initializer | None:
+    def choose(self, site: ParamInLayer) -> Initializer | None:
         match site.layer, site.param.role:
             case _, "embedding":
                 return uniform(0.05, minval=-0.05)
@@ -98,7 +98,7 @@ class flax(Preset):
     and an LSTM's forget bias is 0.
     """
 
-    def choose(self, site: Site) -> Initializer | None:
+    def choose(self, site: ParamInLayer) -> Initializer | None:
         match site.layer, site.param.role:
             case ConvTranspose(), "weight":
                 return initializers.lecun_normal(*site.param._axis_order()[1:])
@@ -118,7 +118,7 @@ class dl4j(Preset):
 
     name: str = static(default="XAVIER", check=as_dl4j_name)
 
-    def choose(self, site: Site) -> Initializer | None:
+    def choose(self, site: ParamInLayer) -> Initializer | None:
         scheme = initializers.dl4j(self.name)
         if self.name == "XAVIER_LEGACY" and (sizes := _leading_axes_in_dl4j(site)):
             return normal(sum(sizes) ** -0.5)
@@ -142,7 +142,7 @@ def _is_depthwise(layer: Conv | ConvTranspose) -> bool:
     return layer.groups == layer.in_features > 1
 
 
-def _leading_axes_in_dl4j(site: Site) -> Shape | None:
+def _leading_axes_in_dl4j(site: ParamInLayer) -> Shape | None:
     """The first two sizes of a kernel as Deeplearning4j stores it, unless they are its channels."""
     match site.layer, site.param.role:
         case LSTM(), "weight":

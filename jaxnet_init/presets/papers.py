@@ -1,23 +1,34 @@
 """Schemes from the literature. All leave norms, PReLU and recurrent kernels at their defaults."""
 
 import math
+from collections.abc import Callable
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.errors import listing
 from jaxnet_init.base.values import leaf, static
-from jaxnet_init.core.outline import Site
+from jaxnet_init.core.node import ParamInLayer
+from jaxnet_init.core.wiring import Branch, Wiring
 from jaxnet_init.initializers import delta_orthogonal, normal, orthogonal, variance_scaling, zeros
 from jaxnet_init.initializers.protocol import Initializer
 from jaxnet_init.initializers.variance import MODES, fan
 from jaxnet_init.layers.activation import Activate, as_activation
 from jaxnet_init.layers.embedding import PositionEmbedding
-from jaxnet_init.presets.depth import Network
 from jaxnet_init.presets.moments import edge_of_chaos
 from jaxnet_init.presets.protocol import Chooser, Preset
 
 
-def _is_kernel(site: Site) -> bool:
+def _is_kernel(site: ParamInLayer) -> bool:
     return site.param.role == "weight" and site.param.default_init is None
+
+
+def _branches(wiring: Wiring) -> list[Branch]:
+    if wiring.unclear:
+        raise ValueError(
+            f"this preset scales residual branches, but cannot tell whether there are any in "
+            f"{listing(wiring.unclear)}; give that layer a wire method, or build it of jx.Residual"
+        )
+    return wiring.branches()
 
 
 class self_normalizing(Preset):
@@ -27,7 +38,7 @@ class self_normalizing(Preset):
     input that the fixed point expects.
     """
 
-    def choose(self, site: Site) -> Initializer:
+    def choose(self, site: ParamInLayer) -> Initializer:
         if site.param.role == "embedding":
             return normal(1.0)
         return variance_scaling(1, "fan_in", "normal") if _is_kernel(site) else site.param.default
@@ -41,7 +52,7 @@ class he(Preset):
 
     mode: str = static(default="fan_in", check=checks.one_of(MODES))
 
-    def choose(self, site: Site) -> Initializer:
+    def choose(self, site: ParamInLayer) -> Initializer:
         return variance_scaling(2, self.mode, "normal") if _is_kernel(site) else site.param.default
 
 
@@ -55,12 +66,12 @@ class gpt2(Preset):
 
     stddev: Scalar = leaf(default=0.02, check=checks.non_negative)
 
-    def _chooser(self, network: Network) -> Chooser:
-        found = list(network.branches())
+    def chooser(self, wiring: Callable[[], Wiring]) -> Chooser:
+        found = _branches(wiring())
         count = sum(branch.copies for branch in found)
         lasts = {path for branch in found for path in branch.chain.last}
 
-        def choose(site: Site) -> Initializer:
+        def choose(site: ParamInLayer) -> Initializer:
             if not (_is_kernel(site) or site.param.role == "embedding"):
                 return site.param.default
             if isinstance(site.layer, PositionEmbedding):
@@ -78,21 +89,22 @@ class fixup(Preset):
     branch of m layers. The paper's extra scalar biases and multipliers are layers, not added here.
     """
 
-    def _chooser(self, network: Network) -> Chooser:
-        if not (found := list(network.branches())):
+    def chooser(self, wiring: Callable[[], Wiring]) -> Chooser:
+        if not (found := _branches(wiring())):
             raise ValueError(
                 "fixup finds no branch with weights; build blocks as x + f(x), with jx.Residual"
             )
-        if endless := [branch.path for branch in found if not branch.chain.last]:
+        if endless := [branch.members[-1] for branch in found if not branch.chain.last]:
             raise ValueError(
-                f"fixup finds no last layer to zero in {endless[0]!r}; end it with Dense or Conv"
+                f"fixup finds no last layer to zero in the branch of {endless[0]!r}; "
+                "end it with Dense or Conv"
             )
         count = sum(branch.copies for branch in found)
         zeroed = {path for branch in found for path in branch.chain.last}
         depths = {path: branch.chain.depth for branch in found for path in branch.members}
-        zeroed.update(network.chain().last)
+        zeroed.update(wiring().chain().last)
 
-        def choose(site: Site) -> Initializer:
+        def choose(site: ParamInLayer) -> Initializer:
             if not _is_kernel(site):
                 return site.param.default
             if site.path in zeroed:
@@ -120,10 +132,10 @@ class critical(Preset):
     activation: Activate = static(check=as_activation)
     depth: int | None = static(default=None, check=checks.size)
 
-    def _chooser(self, network: Network) -> Chooser:
-        gain, bias = edge_of_chaos(self.activation, 1 / (self.depth or network.chain().depth or 1))
+    def chooser(self, wiring: Callable[[], Wiring]) -> Chooser:
+        gain, bias = edge_of_chaos(self.activation, 1 / (self.depth or wiring().chain().depth or 1))
 
-        def choose(site: Site) -> Initializer:
+        def choose(site: ParamInLayer) -> Initializer:
             param = site.param
             if param.role == "bias" and param.fan_in and param.default_init is None and bias:
                 return normal(bias)

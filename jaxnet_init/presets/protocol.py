@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from jaxnet_init.base.values import Value
-from jaxnet_init.core.outline import Site
+from jaxnet_init.core.node import ParamInLayer
+from jaxnet_init.core.wiring import Wiring
 from jaxnet_init.initializers.protocol import Initializer
-from jaxnet_init.presets.depth import Network
 
-type Chooser = Callable[[Site], Initializer | None]
+type Chooser = Callable[[ParamInLayer], Initializer | None]
 
 
 class Preset(Value):
@@ -20,15 +20,18 @@ class Preset(Value):
     [0.5]
     """
 
-    def choose(self, site: Site) -> Initializer | None:
+    def choose(self, site: ParamInLayer) -> Initializer | None:
         """The initializer for one parameter, or None to leave it to outer rules and defaults.
 
         `site` has its `path`, its `param`, the `layer` that declares it, and its `name` there.
         """
         raise NotImplementedError(f"{type(self).__name__} must define choose(self, site)")
 
-    def _chooser(self, network: Network) -> Chooser:
-        """`choose`, for a preset that has to see the whole network first."""
+    def chooser(self, wiring: Callable[[], Wiring]) -> Chooser:
+        """`choose`, for a preset that has to see the whole network first.
+
+        `wiring()` has its residual `branches()`, and the `chain()` of weight layers in series.
+        """
         return self.choose
 
     def __repr__(self) -> str:

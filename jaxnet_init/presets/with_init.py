@@ -1,26 +1,27 @@
 """Change how a whole model starts."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.values import leaf
-from jaxnet_init.core.outline import Inits, Node, Site, Table, walk
+from jaxnet_init.core.node import Node, ParamInLayer
+from jaxnet_init.core.outline import walk
 from jaxnet_init.core.selectors import by_selector, last_matches, shown
 from jaxnet_init.core.spec import Wrapper
+from jaxnet_init.core.spec_wiring import wiring_of
+from jaxnet_init.initializers.given import Given
 from jaxnet_init.initializers.protocol import Initializer, as_initializer
-from jaxnet_init.presets.depth import Network, branches, chain
-from jaxnet_init.presets.protocol import Preset
+from jaxnet_init.presets.protocol import Chooser, Preset
 
 
-def _as_choice(value: Any, name: str) -> Any:
+def _as_choice(value: object, name: str) -> Any:
     checks.not_uncalled(value, name, Preset)
     return value if isinstance(value, Preset) else as_initializer(value, name)
 
 
-def as_rules(value: Any, name: str) -> Any:
+def as_rules(value: object, name: str) -> Any:
     """Check a preset, or `{selector: initializer or preset}`."""
     if isinstance(value, Preset | type):
         return _as_choice(value, name)
@@ -50,10 +51,32 @@ class WithInit(Wrapper):
         if not isinstance(self.rules, Preset):
             last_matches(self.rules, _drawn_sites(walk(self.layer)), "rules")
 
-    def _with_inits(self, inner: Node, inits: Inits) -> Table:
-        network = Network(functools.partial(chain, inner), functools.partial(branches, inner))
-        chosen = choose_inits(self.rules, _drawn_sites(inner), network)
-        return inner.table | {at: inner.table[at]._unchecked(init=i) for at, i in chosen.items()}
+    def choose_inits(self, inner: Node, *, load: bool) -> dict[str, Initializer]:
+        sites = _drawn_sites(inner)
+        if isinstance(self.rules, Preset):
+            choices = {site.path: self.rules for site in sites}
+        else:
+            choices = last_matches(self.rules, sites, "rules")
+        # Each layer may have a rule, so equal presets share one reading of the network.
+        wiring = functools.cache(lambda: wiring_of(inner))
+        chooser = functools.cache(lambda preset: preset.chooser(wiring))
+        chosen: dict[str, Initializer] = {}
+        for site in sites:
+            init: Initializer | Preset | None = (
+                choices.get(site.path) if site.param.init is None else None
+            )
+            if isinstance(init, Preset):
+                choose = functools.partial(_checked_choice, chooser(init), site)
+                with located(site.path or "Param"):
+                    init = site.param._from_preset(choose)
+            if init is not None:
+                chosen[site.path] = init
+        return chosen
+
+    @property
+    def supplies_values(self) -> bool:
+        pairs = () if isinstance(self.rules, Preset) else self.rules
+        return any(isinstance(choice, Given) for _, choice in pairs)
 
     def _arguments(self, skip: str | None = None) -> list[str]:
         if isinstance(self.rules, Preset):
@@ -62,24 +85,9 @@ class WithInit(Wrapper):
         return [repr(self.layer), f"{{{rules}}}"]
 
 
-def _drawn_sites(node: Node) -> list[Site]:
-    return [s for s in node.sites() if s.param.role != "statistic" and s.param.tie is None]
+def _drawn_sites(node: Node) -> list[ParamInLayer]:
+    return [s for s in node.sites() if s.param.role != "statistic" and s.param.is_stored]
 
 
-def choose_inits(rules: Any, sites: Sequence[Site], network: Network) -> dict[str, Initializer]:
-    """By path, what checked rules choose for the parameters that have no initializer yet."""
-    if isinstance(rules, Preset):
-        choices = {site.path: rules for site in sites}
-    else:
-        choices = last_matches(rules, sites, "rules")
-    # Equal presets share one reading of the network, since each layer may have a rule.
-    chooser = functools.cache(lambda preset: preset._chooser(network))
-    chosen = {}
-    for site in sites:
-        if site.param.init is None and site.path in choices:
-            if isinstance(init := choices[site.path], Preset):
-                choose = chooser(init)
-                with located(site.path or "Param"):
-                    init = checks.optional(as_initializer)(choose(site), "the preset's choice")
-            chosen[site.path] = init
-    return {path: init for path, init in chosen.items() if init is not None}
+def _checked_choice(choose: Chooser, site: ParamInLayer) -> Initializer | None:
+    return checks.optional(as_initializer)(choose(site), "the preset's choice")

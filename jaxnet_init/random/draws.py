@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.host import host_copy, on_host
-from jaxnet_init.base.runtime import is_eager, own_transfers, recurs, vector_jit, working_dtype
+from jaxnet_init.base.runtime import is_eager, own_transfers, vector_jit, working_dtype
 from jaxnet_init.random.keys import Keys, as_key, is_counter_based
 from jaxnet_init.random.rows import ROW, Distribution, Shape, draw_in_tiles, draw_together, rows_in
 from jaxnet_init.random.shards import draw_in_shards
@@ -19,7 +19,6 @@ from jaxnet_init.random.whole import map_uniform
 
 # Inside a program, sharing a tile saves compiling but costs a copy and the tile's memory.
 _MOST_SHARED_ROWS = 2**23 // ROW
-_LARGEST_SMALL_DRAW = 2**19
 
 
 class Draw(NamedTuple):
@@ -49,8 +48,7 @@ def draw_shards(key: Any, draw: Draw, sharding: Any) -> jax.Array | None:
 def draw_one(key: Any, draw: Draw) -> jax.Array:
     """Make one array. A constant ignores `key`."""
     distribution, args, shape, dtype = draw
-    is_quick = distribution is None or math.prod(shape) <= _LARGEST_SMALL_DRAW
-    if is_eager() and not (is_quick and recurs(distribution, shape, dtype)):
+    if is_eager():
         if distribution is None and on_host(*args):
             return jax.device_put(_host_constant(draw))
         if distribution is not None and (keys := Keys.of(key)).on_host:
@@ -127,7 +125,7 @@ def _host_constant(draw: Draw) -> np.ndarray:
     return host_copy(_cast(draw.args[0], draw.dtype), draw.shape, draw.dtype)
 
 
-def _cast(value: Any, dtype: np.dtype) -> np.ndarray:
+def _cast(value: object, dtype: np.dtype) -> np.ndarray:
     """A copy of a constant, rounded once and not for each element."""
     value = np.array(value, working_dtype(dtype))
     return value if value.dtype == dtype else host_copy(value, value.shape, dtype)

@@ -11,18 +11,18 @@ from jax.extend.random import threefry_2x32
 
 from jaxnet_init.base.checks import brief
 from jaxnet_init.base.host import home_of, on_host
-from jaxnet_init.base.runtime import is_eager, plainly
+from jaxnet_init.base.runtime import is_eager
 from jaxnet_init.random.threefry import threefry
 
 _THREEFRY = "threefry2x32"
 
 
-def is_typed(key: Any) -> bool:
+def is_typed(key: jax.Array) -> bool:
     """Whether `key` is a key array, as opposed to legacy `uint32` words."""
     return isinstance(key, jax.Array) and issubclass(key.dtype.type, jax.dtypes.prng_key)
 
 
-def as_key(key: Any) -> jax.Array:
+def as_key(key: jax.Array) -> jax.Array:
     """One typed key, from a typed or a legacy key."""
     if not is_typed(key):
         words = jax.random.key_dtype().itemsize // 4  # of the default generator
@@ -40,7 +40,7 @@ def as_key(key: Any) -> jax.Array:
 
 def is_counter_based(impl: Any) -> bool:
     """Whether element i of a draw is Threefry of the counter i, as every fast route assumes."""
-    return impl == _THREEFRY and bool(jax.threefry_partitionable.value) and not plainly.value
+    return impl == _THREEFRY and bool(jax.threefry_partitionable.value)
 
 
 @dataclasses.dataclass(frozen=True)

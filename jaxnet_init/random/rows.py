@@ -103,7 +103,7 @@ def _rows(distribution: Distribution, words: Any, starts: Any, args: Any, dtype:
     return distribution(u, *_columns(args)).astype(dtype)
 
 
-def row_counters(words: Any, starts: Any) -> tuple[Any, Any, Any, Any]:
+def row_counters(words: jax.Array, starts: jax.Array) -> tuple[Any, Any, Any, Any]:
     """The arguments of `threefry` for each element of these rows."""
     (key0, key1), (high, low) = _columns(words), _columns(starts)
     return key0, key1, high, low + lax.broadcasted_iota(np.uint32, (len(words), ROW), 1)

@@ -43,7 +43,9 @@ def counters(
     return indices
 
 
-def random_bits(key0: Any, key1: Any, high: Any, low: Any, width: int) -> jax.Array:
+def random_bits(
+    key0: jax.Array, key1: jax.Array, high: jax.Array, low: jax.Array, width: int
+) -> jax.Array:
     """The elements of `jax.random.bits` at these counters."""
     a, b = threefry(key0, key1, high, low)
     if width == 64:

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Sharding
 
+from jaxnet_init.base.runtime import quicker_on_cpu
 from jaxnet_init.random.keys import is_counter_based
 from jaxnet_init.random.threefry import counters, unit_floats
 
@@ -55,7 +57,7 @@ def map_uniform(
     if not (has_small_counters and is_counter_based(jax.random.key_impl(key))):
         return by_jax(key)
     # On accelerators JAX unrolls the rounds itself.
-    return lax.platform_dependent(key, cpu=unrolled, default=by_jax)
+    return quicker_on_cpu(by_jax, unrolled, key)
 
 
 def materialised(compute: Callable[[], Any]) -> Any:
@@ -83,5 +85,5 @@ def if_split(sharding: Any) -> Any:
     return sharding if any(getattr(sharding, "spec", sharding) or ()) else None
 
 
-def _spans_devices(sharding: Any) -> bool:
+def _spans_devices(sharding: Sharding) -> bool:
     return bool(getattr(sharding, "mesh", jax.sharding.get_abstract_mesh()).size > 1)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.reports import remedies
 from jaxnet_init.reports.rows import Index, Rows
 
@@ -46,7 +47,7 @@ def find(
 class _Search:
     """Index -1 is the input, which is kept last in each column."""
 
-    def __init__(self, rows: Rows, layers: Columns, params: Columns, x: Any) -> None:
+    def __init__(self, rows: Rows, layers: Columns, params: Columns, x: PyTree) -> None:
         self.rows, self.params = rows.layers, params
         self.say = remedies.FOR_SPECS if rows.is_spec else remedies.FOR_FUNCTIONS
         given = x or {"mean": 0, "std": 1, "mean_abs": 1, "batch_std": 1, "zero_units": 0}
@@ -56,14 +57,12 @@ class _Search:
         self.grad = layers["grad_mean_abs"].astype(float)
         broken = np.flatnonzero(~np.isfinite(self.rms[:-1]))
         self.first_broken = int(broken[0]) if len(broken) else len(self.rows)
-        weighted = [i for i, row in enumerate(self.rows) if row.has_weights]
-        self.head = weighted[-1] if weighted else len(self.rows)
 
     def forward(self) -> Iterator[Finding]:
         way = [-1]
         can_vary = self.variation[-1] > 10 * _LEAST_VARIATION
         for i, row in enumerate(self.rows[: self.first_broken]):
-            is_needed, rms = row.branch is None and i < self.head, self.rms[i]
+            is_needed, rms = row.branch is None and not row.is_last, self.rms[i]
             if rms > LARGEST:
                 # Branches feed the main path too, so each row is set against the largest before it.
                 peaks = np.roll(np.maximum.accumulate(np.roll(self.rms, 1)), -1)
@@ -88,7 +87,7 @@ class _Search:
             return None
         if self.zero_units[i] >= _MOST_ZERO_UNITS:
             return f"has {self.zero_units[i]:.0%} of its units at zero for every example"
-        follows = 0 < i < self.head and self.rows[i - 1].branch == row.branch
+        follows = i > 0 and not row.is_last and self.rows[i - 1].branch == row.branch
         if follows and (passed := self.grad[i - 1] / self.grad[i]) < _LEAST_PASSED:
             return f"is saturated or off, and passes back {passed:.1%} of its gradient"
         return None
@@ -134,7 +133,9 @@ class _Search:
     def _drifting_gradient(self, first_trained: int) -> Iterator[Finding]:
         # The change of the loss for a relative change of an output, which no rescaling alters.
         effect = self.grad * np.sqrt([row.size for row in self.rows]) * self.rms[:-1]
-        head = min(self.head, len(self.rows) - 1)
+        # Of several heads, one that the loss reads.
+        heads = [i for i, row in enumerate(self.rows) if row.has_weights and self.grad[i]]
+        head = max(heads, default=len(self.rows) - 1)
         before = [i for i in range(head - 1, first_trained - 1, -1) if self.rms[i]]
         nearest = next((i for i in before if effect[i] > 0), None)
         if nearest is None:  # behind a head of zeros, nothing can be said yet
@@ -175,7 +176,10 @@ class _Search:
             i = max((j for j in range(i) if self.rows[j].params), default=-1)
         if i < 0:
             return remedies.for_input()
-        lsuv = self.say.lsuv if self.variation[i] > 0 else None
+        biases = [at for at in self.rows[i].params if at not in self.rows[i].factors]
+        # `lsuv` would keep a bias of one constant.
+        is_set = any(self.params["std"][at] < 1e-6 * self.params["mean_abs"][at] for at in biases)
+        lsuv = self.say.lsuv if self.variation[i] > 0 and not is_set else None
         return self.say.hedged(remedies.for_layer(self.rows[i], lsuv))
 
     def _finding(self, kind: str, i: int, said: str) -> Finding:

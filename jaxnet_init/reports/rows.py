@@ -3,17 +3,16 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxnet_init.core.outline import Outline, Table
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
-from jaxnet_init.core.paths import join
-from jaxnet_init.layers.activation import Activation
-from jaxnet_init.reports.probes import Log, Place, places
+from jaxnet_init.core.wiring import Signal, Wiring
+from jaxnet_init.graph.jaxprs import Call
+from jaxnet_init.graph.layers import FoundLayer
 
 type Index = tuple[int, ...]
 
@@ -23,24 +22,18 @@ def label(path: str, index: Sequence[int], fallback: str = "") -> str:
     return (path or fallback) + (str(list(index)) if index else "")
 
 
-class Spot(NamedTuple):
-    """A layer, before the repeats around it are unrolled.
+class ParamFacts(NamedTuple):
+    """What a report needs of a Param."""
 
-    Attributes:
-        shape: that of its output, with the batch first.
-        paths: those of its parameters.
-        stack: the length of each of `repeats`.
-        branch: the branch that it lies in and the count of repeats outside that, or None.
-    """
-
-    path: str
-    kind: type
-    activation: str | None
-    shape: tuple[int, ...]
-    paths: tuple[str, ...]
-    repeats: tuple[object, ...]
+    role: str
+    frozen: bool
+    stack_axes: Index
     stack: Index
-    branch: tuple[str, int] | None
+
+    @classmethod
+    def of(cls, param: Param) -> ParamFacts:
+        stack = tuple(param.shape[axis] for axis in param.stack_axes)
+        return cls(param.role, param.frozen, param.stack_axes, stack)
 
 
 class LayerRow(NamedTuple):
@@ -48,7 +41,8 @@ class LayerRow(NamedTuple):
 
     Attributes:
         activation: the name of its function, `"custom"` for a user's own, or None.
-        branch: the branch that it lies in, and its slice, or None on the main path.
+        branch: the number of the branch that it lies in, and its slice, or None on the main path.
+        is_last: whether no weight layer comes after it.
         params: the positions of its parameters among the rows for parameters.
         factors: those of them that are trained and are not biases.
     """
@@ -59,7 +53,8 @@ class LayerRow(NamedTuple):
     activation: str | None
     size: int
     batch: int
-    branch: tuple[str, Index] | None
+    branch: tuple[int, Index] | None
+    is_last: bool
     params: tuple[int, ...]
     factors: tuple[int, ...]
     has_weights: bool
@@ -96,81 +91,71 @@ class Rows:
         return hash((self.layers[:1], len(self.layers)))
 
 
-def rows_of(outline: Outline, log: Log) -> Rows:
-    """Lay out the layers that a traced call of a spec ran, and all the parameters."""
-    by_path = {place.node.path: place for place in places(outline.root)}
-    spots = [_spot(by_path[path], shapes) for path, shapes in log.shapes.items()]
-    return lay_out(spots, outline.params, outline.root.table, is_spec=True)
-
-
-def _spot(place: Place, shapes: list[tuple[int, ...]]) -> Spot:
-    node = place.node
-    function = node.spec.function if isinstance(node.spec, Activation) else None
-    outside = sum(len(repeat.path) < len(place.branch or "") for repeat in place.repeats)
-    return Spot(
-        path=node.path,
-        kind=type(node.spec),
-        activation="custom" if callable(function) else function,
-        shape=next(iter(shapes), ()),
-        paths=tuple(join(node.path, inner) for inner in node.table),
-        repeats=place.repeats,
-        stack=place.stack,
-        branch=None if place.branch is None else (place.branch, outside),
-    )
-
-
-def lay_out(spots: Sequence[Spot], params: Table, known: Table, *, is_spec: bool) -> Rows:
-    """Unroll layers and parameters into slices. `known` also has statistics and tied Params."""
-    stacks = {path: p.shape[: p.stacked] for path, p in params.items()}
-    declared = [ParamRow(path, i) for path, stack in stacks.items() for i in np.ndindex(stack)]
-    grouped = [(number, i) for number, spot in enumerate(spots) for i in np.ndindex(spot.stack)]
-    in_turn = list(_in_turn(list(enumerate(spots)), ()))
+def lay_out(
+    layers: Sequence[FoundLayer],
+    signals: Sequence[Signal | None],
+    wiring: Wiring,
+    params: Mapping[str, ParamFacts],
+    is_spec: bool,
+) -> Rows:
+    """Unroll layers, which come with the signals that they give, and parameters into slices."""
+    declared = [ParamRow(path, i) for path, p in params.items() for i in np.ndindex(p.stack)]
+    grouped = [(number, i) for number, layer in enumerate(layers) for i in np.ndindex(layer.stack)]
+    in_turn = list(_in_turn(list(enumerate(layers)), ()))
     met: dict[ParamRow, int] = {}
-    layers = []
-    for number, index in in_turn:
-        spot = spots[number]
+    branches: dict[object, int] = {}
+    rows = []
+    for number, step in in_turn:
+        layer, signal = layers[number], signals[number]
+        index, tap, branch = (*step, *layer.part), layer.taps[0], None
         own = {
-            met.setdefault(ParamRow(path, (index + rest)[: len(stack)]), len(met)): params[path]
-            for path in spot.paths
-            if (stack := stacks.get(path)) is not None
-            for rest in np.ndindex(stack[len(index) :])
+            met.setdefault(ParamRow(path, (index + rest)[: len(param.stack)]), len(met)): param
+            for path in layer.paths
+            if (param := params.get(path))
+            for rest in np.ndindex(param.stack[len(index) :])
         }
-        layers.append(_layer_row(spot, index, own, [known[p] for p in spot.paths if p in known]))
+        if signal not in wiring.main_path:
+            term = signal and wiring.terms.get(signal)
+            outside = len(term.total.loops) if term else 0
+            branch = branches.setdefault(term, len(branches)), step[:outside]
+        rows.append(
+            LayerRow(
+                path=layer.path,
+                slice=index,
+                kind=layer.kind,
+                activation=layer.activation,
+                size=math.prod(tap.var.shape),
+                batch=1 if tap.batch_axis is None else tap.var.shape[tap.batch_axis],
+                branch=branch,
+                is_last=signal not in wiring.before_weights
+                and step == tuple(_steps(scan)[-1] for scan in layer.stacks),
+                params=tuple(own),
+                factors=tuple(at for at, p in own.items() if p.role != "bias" and not p.frozen),
+                has_weights=any(param.role in WEIGHT_ROLES for param in own.values()),
+                is_trained=not all(param.frozen for param in own.values()),
+            )
+        )
     ordered = tuple(dict.fromkeys([*met, *declared]))
     orders = _positions(in_turn, grouped), _positions(ordered, declared)
-    return Rows(tuple(layers), ordered, *orders, is_spec)
+    return Rows(tuple(rows), ordered, *orders, is_spec)
 
 
-def _layer_row(spot: Spot, index: Index, own: dict[int, Param], used: list[Param]) -> LayerRow:
-    return LayerRow(
-        path=spot.path,
-        slice=index,
-        kind=spot.kind,
-        activation=spot.activation,
-        size=math.prod(spot.shape),
-        batch=spot.shape[0] if len(spot.shape) > 1 else 1,
-        branch=spot.branch and (spot.branch[0], index[: spot.branch[1]]),
-        params=tuple(own),
-        factors=tuple(at for at, p in own.items() if p.role != "bias" and not p.frozen),
-        has_weights=any(param.role in WEIGHT_ROLES for param in used),
-        is_trained=any(param.role != "statistic" and not param.frozen for param in used),
-    )
-
-
-def _in_turn(numbered: Sequence[tuple[int, Spot]], index: Index) -> Iterator[tuple[int, Index]]:
-    """Unroll the repeats: all the layers of one slice come before the next slice."""
+def _in_turn(
+    numbered: Sequence[tuple[int, FoundLayer]], index: Index
+) -> Iterator[tuple[int, Index]]:
+    """Unroll the stacks: all the layers of one slice come before the next slice."""
     depth = len(index)
-
-    def repeat(item: tuple[int, Spot]) -> int | None:
-        return id(item[1].repeats[depth]) if len(item[1].repeats) > depth else None
-
-    for key, group in itertools.groupby(numbered, repeat):
+    for scans, group in itertools.groupby(numbered, lambda item: item[1].stacks[depth : depth + 1]):
         members = list(group)
-        if key is None:
+        if not scans:
             yield from ((number, index) for number, _ in members)
-        else:
-            for step in range(members[0][1].stack[depth]):
-                yield from _in_turn(members, (*index, step))
+            continue
+        for step in _steps(scans[0]):
+            yield from _in_turn(members, (*index, step))
+
+
+def _steps(scan: Call) -> range:
+    return range(scan.params["length"])[:: -1 if scan.params["reverse"] else 1]
 
 
 def _positions(wanted: Sequence[Hashable], given: Sequence[Hashable]) -> Index:

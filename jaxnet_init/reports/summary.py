@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,16 +10,20 @@ import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
+from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.containers.repeat import Repeat
-from jaxnet_init.core.forward import forward
-from jaxnet_init.core.outline import Outline, Table
+from jaxnet_init.core.foreign import Foreign
+from jaxnet_init.core.node import Node, Table
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.queries import resolve
 from jaxnet_init.core.spec import Spec, Wrapper, as_module
+from jaxnet_init.graph.layers import find_layers
+from jaxnet_init.graph.reading import Reading
+from jaxnet_init.graph.traced import trace_call
 from jaxnet_init.layers.activation import Activation
 from jaxnet_init.layers.embedding import Embedding
 from jaxnet_init.reports import tables
-from jaxnet_init.reports.probes import Log, Place, Probes, places
 
 _HEADERS = ("layer / parameter", "type / initializer", "shape", "fan_in", "fan_out", "count")
 _LONGEST_INIT = 48
@@ -71,16 +75,19 @@ def summary(spec: Spec, input_shape: Any = None, *, dtype: Any = None) -> Summar
     (18, 40, 232)
     """
     outline = Outline(spec, "named")
-    table, found = resolve(outline.root.table, dtype), list(places(outline.root))
+    table, found = resolve(outline.root.table, dtype), list(_listed(outline.root, ()))
     outputs = {} if input_shape is None else _output_shapes(outline, table, found, input_shape)
-    outer = found[0].wrappers[: outline.root.wrappers] if found else ()
-    owned: dict[str, list[str]] = {place.node.path: [] for place in found}
-    for path in table:
-        owner = path
-        while owner and owner not in owned:
+    outer = found[0][1][: outline.root.wrappers] if found else ()
+    types = {node.path: _type(node.spec, wrappers[len(outer) :]) for node, wrappers in found}
+    owned: dict[str, list[str]] = {path: [] for path in types}
+    for path, param, like, _ in outline.root.sites():
+        owner = path.rpartition("/")[0] if param.is_adopted else path
+        if param.is_adopted and like is not None:
+            types.setdefault(owner, type(like).__name__)
+        while owner and owner not in owned and not param.is_adopted:
             owner = owner.rpartition("/")[0]
         owned.setdefault(owner, []).append(path)
-    types, rows = {place.node.path: _type(place, len(outer)) for place in found}, []
+    rows = []
     for layer, paths in owned.items():
         if layer not in table:  # a bare Param is its own row
             shapes = ", ".join(map(str, outputs.get(layer, ())))
@@ -100,35 +107,39 @@ def summary(spec: Spec, input_shape: Any = None, *, dtype: Any = None) -> Summar
     )
 
 
+type _Listed = tuple[Node, tuple[Wrapper, ...]]
+
+
+def _listed(node: Node, wrappers: tuple[Wrapper, ...]) -> Iterator[_Listed]:
+    """Each layer that holds no other, and each bare Param, with its wrappers, outermost first."""
+    if node.is_leaf or isinstance(node.spec, Param | Foreign):
+        yield node, wrappers
+        return
+    for child in node.children.values():
+        yield from _listed(child, (*wrappers, node.spec) if node.wrappers else wrappers)
+
+
 def _output_shapes(
-    outline: Outline, table: Table, found: list[Place], given: Any
-) -> dict[str, Any]:
+    outline: Outline, table: Table, found: list[_Listed], given: PyTree
+) -> dict[str, tuple[Shape, ...]]:
     with located("summary"):
-        as_module(outline.root.spec, "spec")
+        spec = as_module(outline.root.spec, "spec")
         if not any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(given)):
-            takes_ids = any(isinstance(place.node.spec, Embedding) for place in found[:1])
+            takes_ids = any(isinstance(node.spec, Embedding) for node, _ in found[:1])
             shape = checks.shape(given, "input_shape")
             given = jax.ShapeDtypeStruct(shape, np.int32 if takes_ids else np.float32)
     params, state = (
-        outline.nest({at: jax.ShapeDtypeStruct(table[at].shape, table[at].dtype) for at in paths})
+        {at: jax.ShapeDtypeStruct(table[at].shape, table[at].dtype) for at in paths}
         for paths in (outline.params, outline.statistics)
     )
-    probes = Probes({}, Log())
     with jax.numpy_dtype_promotion("standard"):  # only shapes matter
-        jax.eval_shape(
-            lambda p, s, x: forward(outline, p, s, x, None, False, None, probes),
-            params,
-            state,
-            given,
-        )
-    return probes.log.shapes
+        signature = trace_call(spec, params, [given], {"state": state}).signature
+    return {layer.path: layer.shapes for layer in find_layers(Reading(signature).uses)}
 
 
-def _type(place: Place, outer: int) -> str:
-    """With its wrappers, but for the `outer` ones that all layers have."""
-    spec = place.node.spec
+def _type(spec: Spec, wrappers: Sequence[Wrapper]) -> str:
     name = repr(spec.replace(name=None)) if isinstance(spec, Activation) else type(spec).__name__
-    return " in ".join(filter(None, [name, _around(place.wrappers[outer:])]))
+    return " in ".join(filter(None, [name, _around(wrappers)]))
 
 
 def _around(wrappers: Sequence[Wrapper]) -> str:
@@ -137,8 +148,14 @@ def _around(wrappers: Sequence[Wrapper]) -> str:
 
 
 def _cells(param: Param) -> list[str]:
-    if param.tie is not None:
-        return [f"  tied to {param.tie.to}", str(param.shape), "", "", "0"]
+    if not param.is_stored:
+        return [
+            f"  tied to {param.tie.to}" if param.tie else "  derived",
+            str(param.shape),
+            "",
+            "",
+            "0",
+        ]
     init = re.sub(r"\d+\.\d{5,}(e-\d+)?", lambda n: f"{float(n[0]):.4g}", repr(param.init))
     fans = param.fans() if param.role in WEIGHT_ROLES else (None, None)
     shown = ("" if fan is None else f"{fan:,.2f}".rstrip("0").rstrip(".") for fan in fans)

@@ -11,20 +11,22 @@ lazy import optax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
-from jaxnet_init.core.outline import Outline, Table
+from jaxnet_init.base.types import PyTree
+from jaxnet_init.core.node import Table
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
-from jaxnet_init.core.paths import is_collection
+from jaxnet_init.core.paths import is_collection, join
 from jaxnet_init.core.spec import Spec
-from jaxnet_init.core.trees import find_in, is_box, map_by_path
+from jaxnet_init.core.trees import find_in, is_box, leaf_paths, map_by_path
 from jaxnet_init.training import states, steps
 
-_ORDINARY = Param(())
+_ORDINARY, _NO_PARAMETER = Param(()), Param((), frozen=True)
 
 # The arguments of `update` that Optax calls with parameters.
 _OBJECTIVES = {"value_fn", "obj_fn", "grad_fn"}
 
 
-def decay_mask(spec: Spec, params: Any = None) -> Any:
+def decay_mask(spec: Spec, params: PyTree = None) -> PyTree:
     """A tree of bools like the parameters, for the `mask=` of `optax.adamw` and its kin.
 
     It is true only for weights and embeddings that are not frozen and whose `decay` is on.
@@ -44,18 +46,24 @@ def decay_mask(spec: Spec, params: Any = None) -> Any:
     return _mask(params, lambda at: decays.get(at, at.split("/")[-1] in ("kernel", "embedding")))
 
 
-def _table_in(outline: Outline, tree: Any, name: str) -> Table:
-    def is_hidden(node: Any) -> bool:  # as frozen parameters are, inside `optimizer`
+def _table_in(outline: Outline, tree: PyTree, name: str) -> Table:
+    def is_hidden(node: PyTree) -> bool:  # as frozen parameters are, inside `optimizer`
         return isinstance(node, optax.MaskedNode)
 
     tree = jax.tree.map(lambda node: ... if is_hidden(node) else node, tree, is_leaf=is_hidden)
+    table, spare = outline.params, outline.spare
+    paths = leaf_paths(tree)
+    if outline.models and not any(path.startswith("params/") for path in paths):
+        # A Linen model is trained on that one collection.
+        table = {path.removeprefix("params/"): param for path, param in table.items()}
     with located(name):
-        return find_in(
-            tree, outline.params, is_whole=not is_collection(outline.root.unwrapped.spec)
-        )
+        is_whole = not is_collection(outline.root.unwrapped.spec)
+        prefix = find_in(tree, table, spare, is_whole=is_whole)
+    table = dict.fromkeys(spare, _NO_PARAMETER) | table
+    return {join(prefix, path): param for path, param in table.items()}
 
 
-def _mask(tree: Any, choose: Callable[[str], bool]) -> Any:
+def _mask(tree: PyTree, choose: Callable[[str], bool]) -> PyTree:
     """A bool in place of each array, or of its box, so that Optax masks the two together."""
     return map_by_path(
         lambda path, _: choose(path), jax.tree.map(lambda _: 0, tree, is_leaf=is_box)
@@ -88,18 +96,20 @@ def optimizer(
     outline = Outline.of(spec)
     adjusts = any(map(steps.is_adjusted, outline.params.values()))
 
-    def locate(tree: Any) -> tuple[Table, Any]:
+    def locate(tree: PyTree) -> tuple[Table, Any]:
         """The Param at each path of the tree, and a mask of what is trained."""
         table = collections.defaultdict(lambda: _ORDINARY, _table_in(outline, tree, "optimizer"))
         return table, _mask(tree, lambda path: not table[path].frozen)
 
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> PyTree:
         masked = optax.masked(tx, lambda tree: locate(tree)[1])
         if adjusts:
             states.refuse_copies(masked.init, params, locate(params)[0])
         return masked.init(params).inner_state
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[Any, Any]:
         table, trained = locate(updates)
         for name in _OBJECTIVES & extra.keys():
             extra[name] = _of_trained_part(extra[name], trained, params, name == "grad_fn")
@@ -119,11 +129,11 @@ def optimizer(
 def _of_trained_part(function: Any, trained: Any, params: Any, gives_grads: bool) -> Any:
     """A function of all the parameters, as one of those that `tx` sees."""
 
-    def pick(if_trained: Any, if_frozen: Any) -> Any:
+    def pick(if_trained: PyTree, if_frozen: PyTree) -> PyTree:
         return jax.tree.map(lambda mark, a, b: a if mark else b, trained, if_trained, if_frozen)
 
     @functools.wraps(function)  # a line search reads its signature
-    def call(part: Any, *args: Any, **options: Any) -> Any:
+    def call(part: PyTree, *args: PyTree, **options: Any) -> PyTree:
         result = function(pick(part, params), *args, **options)
         return pick(result, part) if gives_grads else result
 

@@ -8,7 +8,7 @@ from jax.extend.core import Var
 lazy import optax
 
 from jaxnet_init.base.errors import listing, located
-from jaxnet_init.core.outline import Table
+from jaxnet_init.core.node import Table
 from jaxnet_init.core.trees import leaf_paths, map_by_path
 from jaxnet_init.training import steps
 

@@ -51,10 +51,16 @@ def projected(param: Param, weights: jax.Array) -> jax.Array:
 
 def _project(constraint: Constraint, param: Param, weights: jax.Array) -> jax.Array:
     shape = param.slice_shape
+    if (stack := param.stack_axes) != (leading := tuple(range(len(stack)))):
+        # By negative axes, since the parameters may be stacked once more.
+        stack, leading = (tuple(a - len(param.shape) for a in each) for each in (stack, leading))
+        first = param._unchecked(shape=(*(param.shape[a] for a in stack), *shape), late_axes=())
+        moved = _project(constraint, first, jnp.moveaxis(weights, stack, leading))
+        return jnp.moveaxis(moved, leading, stack)
     if weights.ndim > len(shape):
         return jax.vmap(lambda weights: _project(constraint, param, weights))(weights)
     if param.role == "weight" and len(shape) > 1:
-        units = checks.axes_of(shape, param.out_axes, "out_axes")
+        units = param._axis_order()[2]
     else:  # an embedding has a unit for each token, and a bias or a scale is one unit
         units = (0,) if param.role == "embedding" else ()
     result = constraint.project(weights, tuple(a for a in range(len(shape)) if a not in units))

@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
 from jaxnet_init.base.host import numpy_for
-from jaxnet_init.core.outline import Site
+from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.layers.recurrent import GRU, LSTM, Recurrent
 from jaxnet_init.weights.names import Prefixes, dotted
 from jaxnet_init.weights.recipe import Recipe, side_by_side
 
 
-def flax_recipes(site: Site, names: Prefixes) -> Iterator[Recipe]:
+def flax_recipes(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
     """The ways in which Linen's variables or NNX's state may hold one slice of this parameter."""
     leaf = site.path.rpartition("/")[2]
     recipes = [Recipe({names.own or dotted(names.part, leaf): site.param.slice_shape})]
@@ -31,7 +33,7 @@ def _under(prefix: str, recipe: Recipe) -> Recipe:
     return recipe._replace(needs={dotted(prefix, k): shape for k, shape in recipe.needs.items()})
 
 
-def _cells(layer: Recurrent, site: Site, leaf: str) -> Iterator[Recipe]:
+def _cells(layer: Recurrent, site: ParamInLayer, leaf: str) -> Iterator[Recipe]:
     """A dense layer for each gate, or as in NNX one for all."""
     shape, is_lstm = site.param.slice_shape, isinstance(layer, LSTM)
     if leaf == "recurrent_bias":
@@ -48,6 +50,6 @@ def _cells(layer: Recurrent, site: Site, leaf: str) -> Iterator[Recipe]:
     yield Recipe({f"dense_{side}.{tensor}": shape})
 
 
-def _no_recurrent_bias(kernel: Any) -> Any:
+def _no_recurrent_bias(kernel: jax.Array) -> Any:
     """NNX's GRU, known by its fused kernel, has none."""
     return numpy_for(kernel).zeros(len(kernel), kernel.dtype)

@@ -9,9 +9,11 @@ import numpy as np
 from jaxnet_init.base.checks import is_concrete
 from jaxnet_init.base.errors import listing
 from jaxnet_init.base.values import HeldPath
-from jaxnet_init.core import ties
-from jaxnet_init.core.outline import Node, Site, walk
+from jaxnet_init.core.derived import find_source
+from jaxnet_init.core.node import Node, ParamInLayer
+from jaxnet_init.core.outline import walk
 from jaxnet_init.core.paths import join
+from jaxnet_init.core.spec import Layer
 from jaxnet_init.initializers.given import Piece
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.normalization import GroupNorm, LayerNorm, RMSNorm
@@ -49,7 +51,7 @@ class Loader:
         self,
         root: Node,
         source: Source,
-        sites: Sequence[tuple[Site, str]],
+        sites: Sequence[tuple[ParamInLayer, str]],
         rename: Sequence[tuple[str, str]],
         ignore: Sequence[str],
     ) -> None:
@@ -86,30 +88,34 @@ class Loader:
         refuse(self.catalogue.problems)
         return self._pieces
 
-    def _find(self, site: Site, layout: str) -> Match:
+    def _find(self, site: ParamInLayer, layout: str) -> Match:
         names = prefixes_of(self._root, site.path, self._renames)
         return self.catalogue.find(site, names, self._layouts[layout])
 
-    def _twins(self, sites: Sequence[tuple[Site, str]]) -> dict[str, list[tuple[Site, Match]]]:
+    def _twins(
+        self, sites: Sequence[tuple[ParamInLayer, str]]
+    ) -> dict[str, list[tuple[ParamInLayer, Match]]]:
         """By the path of a stored parameter, the uses tied to it that the source also holds."""
         stored = {site.path: site.param for site, _ in sites if site.param.tie is None}
-        twins: dict[str, list[tuple[Site, Match]]] = {}
+        twins: dict[str, list[tuple[ParamInLayer, Match]]] = {}
         for site, layout in sites:
             if (tie := site.param.tie) and self.catalogue.has(match := self._find(site, layout)):
                 with contextlib.suppress(ValueError):  # it is tied to something that is not loaded
-                    path = ties.find_source(site.path, site.param, tie, stored)
+                    path = find_source(site.path, site.param, tie, stored)
                     if stored[path].stacked == site.param.stacked:
                         twins.setdefault(path, []).append((site, match))
         return twins
 
-    def _claim(self, site: Site, match: Match, twins: list[tuple[Site, Match]]) -> None:
+    def _claim(
+        self, site: ParamInLayer, match: Match, twins: list[tuple[ParamInLayer, Match]]
+    ) -> None:
         # A file keeps only one of two tied tensors, and it may be either.
         copies = [(site, match), *twins] if self.catalogue.has(match) or not twins else twins
         for copy in copies:
             self.catalogue.claim(*copy)
         self._pieces[site.path] = functools.partial(_read, self.catalogue, copies)
 
-    def _refuse_dropped_leaf(self, site: Site, option: str, layout: str) -> None:
+    def _refuse_dropped_leaf(self, site: ParamInLayer, option: str, layout: str) -> None:
         match = self._find(site, layout)
         free = [name for name, _ in match.needs() if self.catalogue.is_left_over(name)]
         if site.path not in self._root.table and free and self.catalogue.has(match):
@@ -117,7 +123,7 @@ class Loader:
                 f"the source has {free[0]!r}, but the spec no {site.path}; pass {option}=True"
             )
 
-    def _refuse_another_layer(self, site: Site) -> None:
+    def _refuse_another_layer(self, site: ParamInLayer) -> None:
         if foreign := _FOREIGN_LEAVES.get(type(site.layer)):
             names = prefixes_of(self._root, site.path, self._renames).at((0,) * site.param.stacked)
             for name in (dotted(names.layer, leaf) for leaf in foreign[0]):
@@ -126,7 +132,7 @@ class Loader:
                         f"the source has {name!r}, so it is {foreign[1]}"
                     )
 
-    def _refuse_a_larger_source(self, sites: Sequence[tuple[Site, str]]) -> None:
+    def _refuse_a_larger_source(self, sites: Sequence[tuple[ParamInLayer, str]]) -> None:
         catalogue, loaded = self.catalogue, {site.path for site, _ in sites}
         layouts = {layout for _, layout in sites}
         skipped = {
@@ -155,18 +161,18 @@ def refuse(problems: Collection[str]) -> None:
         )
 
 
-def layer_path(site: Site) -> str:
+def layer_path(site: ParamInLayer) -> str:
     """The path of the layer that declares a parameter."""
     return site.path.removesuffix(site.name).removesuffix("/")
 
 
-def torch_layers(sites: Sequence[tuple[Site, str]]) -> dict[str, str]:
+def torch_layers(sites: Sequence[tuple[ParamInLayer, str]]) -> dict[str, str]:
     """By path, the layout of each layer that takes PyTorch's weights."""
     return {layer_path(site): layout for site, layout in sites if layout != "flax"}
 
 
-def _read(catalogue: Catalogue, copies: list[tuple[Site, Match]]) -> Iterator[Piece]:
-    def oriented(site: Site, match: Match) -> Iterator[Piece]:
+def _read(catalogue: Catalogue, copies: list[tuple[ParamInLayer, Match]]) -> Iterator[Piece]:
+    def oriented(site: ParamInLayer, match: Match) -> Iterator[Piece]:
         turn = site.param.tie is not None and site.param.tie.transpose
         pieces = catalogue.pieces(match)
         return ((index, a.swapaxes(-1, -2)) for index, a in pieces) if turn else pieces
@@ -182,10 +188,10 @@ def _read(catalogue: Catalogue, copies: list[tuple[Site, Match]]) -> Iterator[Pi
     yield from oriented(*copies[0])
 
 
-def _dropped_leaves(site: Site) -> Iterator[tuple[Site, str]]:
+def _dropped_leaves(site: ParamInLayer) -> Iterator[tuple[ParamInLayer, str]]:
     """Each leaf that this parameter's layer would have with an option on, and that option."""
     for option in ("use_bias", "use_scale"):
-        if site.layer is None or getattr(site.layer, option, True):
+        if not isinstance(site.layer, Layer) or getattr(site.layer, option, True):
             continue
         stack, fuller = site.param.shape[: site.param.stacked], {option: True}
         for extra in walk(site.layer._unchecked(**fuller)).sites():
@@ -193,7 +199,7 @@ def _dropped_leaves(site: Site) -> Iterator[tuple[Site, str]]:
             yield extra._replace(path=join(layer_path(site), extra.path), param=param), option
 
 
-def _flax_among_torch(site: Site, names: Prefixes) -> Iterator[Recipe]:
+def _flax_among_torch(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
     """In a source that is otherwise PyTorch's, a tensor laid out as Flax's has PyTorch's name."""
     yield from flax_recipes(site, names)
     if name := LEAVES.get(site.path.rpartition("/")[2]):

@@ -14,14 +14,14 @@ import numpy as np
 from jaxnet_init.base.errors import listing, suggest
 from jaxnet_init.base.host import all_finite
 from jaxnet_init.core.globs import Paths
-from jaxnet_init.core.outline import Site
+from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.initializers.given import Piece
 from jaxnet_init.initializers.target import Shape
 from jaxnet_init.weights.names import Prefixes, dotted
 from jaxnet_init.weights.recipe import Recipe
 from jaxnet_init.weights.sources import Tensor, canonical
 
-type Layout = Callable[[Site, Prefixes], Iterable[Recipe]]
+type Layout = Callable[[ParamInLayer, Prefixes], Iterable[Recipe]]
 
 _MOST_HINTS = 20  # each compares with every name in the source
 
@@ -53,7 +53,7 @@ class Catalogue:
             if (first := self.tensors.setdefault(canonical(tensor.name), tensor)) is not tensor:
                 problems.append(f"{first.name!r} and {tensor.name!r} are the same name; drop one")
 
-    def find(self, site: Site, names: Prefixes, layout: Layout) -> Match:
+    def find(self, site: ParamInLayer, names: Prefixes, layout: Layout) -> Match:
         """The recipes whose tensors are there; where none is, the nearest."""
 
         def best(index: Shape | None) -> Recipe:
@@ -70,7 +70,7 @@ class Catalogue:
         """Whether all of its tensors are there."""
         return all(name in self.tensors for name, _ in match.needs())
 
-    def claim(self, site: Site, match: Match) -> None:
+    def claim(self, site: ParamInLayer, match: Match) -> None:
         """Mark a match's tensors as used, and note what is wrong with them."""
         for name, shape in match.needs():
             if name in self.tensors:
@@ -172,7 +172,7 @@ def _without_leading_ones(shape: Shape) -> Shape:
 
 
 def _fault(tensor: Tensor, shape: Shape) -> str | None:
-    if tensor.shape is None:
+    if tensor.shape is None or tensor.dtype is None:
         return None
     # A table or a token is often stored with leading axes of 1, ready to broadcast over a batch.
     if tensor.shape != (1,) * (len(tensor.shape) - len(shape)) + shape:

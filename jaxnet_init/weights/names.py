@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxnet_init.containers.bidirectional import Bidirectional
 from jaxnet_init.containers.repeat import Repeat
 from jaxnet_init.core.globs import Paths
-from jaxnet_init.core.outline import Node
+from jaxnet_init.core.node import Node
 from jaxnet_init.core.paths import join
 from jaxnet_init.core.spec import Layer
 from jaxnet_init.weights.sources import canonical

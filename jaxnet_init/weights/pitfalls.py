@@ -11,10 +11,9 @@ from collections.abc import Callable, Collection, Mapping
 
 import jax
 
-from jaxnet_init.containers.branches import Parallel, Residual
-from jaxnet_init.core.outline import Node
-from jaxnet_init.core.paths import is_collection, join
-from jaxnet_init.core.spec import Layer
+from jaxnet_init.core.node import Node
+from jaxnet_init.core.spec_wiring import wiring_of
+from jaxnet_init.core.wiring import Signal
 from jaxnet_init.layers.activation import Activation
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import Conv, ConvTranspose
@@ -30,7 +29,7 @@ _FEATURES_LAST = (Dense, Embedding, MultiHeadAttention, Recurrent, GlobalAvgPool
 
 
 @dataclasses.dataclass(frozen=True)
-class _Signal:
+class _Facts:
     """What is known of the values between two layers.
 
     Attributes:
@@ -60,51 +59,51 @@ class Pitfalls:
         self.problems: dict[str, None] = {}
         self.input_checks: dict[str, Callable[[jax.Array], None]] = {}
         if layouts:
-            self._follow(root, "", _Signal(), is_inside=False)
+            self._follow(root)
 
-    def _follow(self, node: Node, path: str, signal: _Signal, is_inside: bool) -> _Signal:
-        node, is_inside = node.unwrapped, is_inside or path in self._sources
-        if isinstance(node.spec, Layer):
-            signal = self._through(node, path, signal, is_inside)
-        children = [(child, join(path, name)) for name, child in node.children.items()]
+    def _follow(self, root: Node) -> None:
+        def is_inside(path: str) -> bool:
+            return any(f"{path}/".startswith(f"{at}/".lstrip("/")) for at in self._sources)
+
+        known: dict[Signal, _Facts] = {}
         # Nothing says that the items of a dict or a list feed each other, unless one source does.
-        are_apart = is_collection(node.spec) and not is_inside
-        if children and (are_apart or isinstance(node.spec, Residual | Parallel)):
-            return _merged([self._follow(*child, signal, is_inside) for child in children])
-        for child in children:
-            signal = self._follow(*child, signal, is_inside)
-        return signal
+        for signal in wiring_of(root, lambda path: not is_inside(path)).signals:
+            facts = _merged([known[each] for each in signal.inputs] or [_Facts()])
+            match signal.source:
+                case (str(path), Node() as node):
+                    facts = self._through(node, path, facts, is_inside(path))
+            known[signal] = facts
 
-    def _through(self, node: Node, path: str, signal: _Signal, is_inside: bool) -> _Signal:
+    def _through(self, node: Node, path: str, facts: _Facts, is_inside: bool) -> _Facts:
         layer, layout = node.spec, self._layouts.get(path)
         doubts = [f"{path or type(layer).__name__} {doubt}" for doubt in unsettled(layer)]
         if layout is not None:
-            self.problems |= dict.fromkeys([*signal.doubts, *doubts])
-            self._note_flattens(path, signal)
-            signal = copy.replace(signal, layouts=frozenset([layout]), doubts=())
+            self.problems |= dict.fromkeys([*facts.doubts, *doubts])
+            self._note_flattens(path, facts)
+            facts = copy.replace(facts, layouts=frozenset([layout]), doubts=())
         elif node.table:
             if isinstance(layer, (*_CHANNELS_FIRST, *_FEATURES_LAST, Norm)):  # drawn afresh
-                signal = copy.replace(signal, layouts=frozenset(), doubts=())
-        elif isinstance(layer, Activation) and "gpt2" in signal.layouts:
+                facts = copy.replace(facts, layouts=frozenset(), doubts=())
+        elif isinstance(layer, Activation) and "gpt2" in facts.layouts:
             pass  # GPT-2's GELU is the tanh form
-        elif is_inside and signal.layouts:
+        elif is_inside and facts.layouts:
             self.problems |= dict.fromkeys(doubts)
-        elif is_inside or signal.layouts:
-            signal = copy.replace(signal, doubts=(*signal.doubts, *doubts))
+        elif is_inside or facts.layouts:
+            facts = copy.replace(facts, doubts=(*facts.doubts, *doubts))
 
         if isinstance(layer, Flatten):
-            is_open = layer.channels_first is None and signal.image_rank < math.inf
-            flattens = {**signal.flattens, path: signal.image_rank} if is_open else signal.flattens
-            return copy.replace(signal, image_rank=math.inf, flattens=flattens)
+            is_open = layer.channels_first is None and facts.image_rank < math.inf
+            flattens = {**facts.flattens, path: facts.image_rank} if is_open else facts.flattens
+            return copy.replace(facts, image_rank=math.inf, flattens=flattens)
         if isinstance(layer, (*_CHANNELS_FIRST, *_FEATURES_LAST)):
             rank = 0 if isinstance(layer, _CHANNELS_FIRST) else math.inf
-            return copy.replace(signal, image_rank=rank, flattens=frozendict())
-        if isinstance(layer, BatchNorm | GroupNorm) and signal.image_rank == _Signal().image_rank:
-            return copy.replace(signal, image_rank=3)
-        return signal
+            return copy.replace(facts, image_rank=rank, flattens=frozendict())
+        if isinstance(layer, BatchNorm | GroupNorm) and facts.image_rank == _Facts().image_rank:
+            return copy.replace(facts, image_rank=3)
+        return facts
 
-    def _note_flattens(self, path: str, signal: _Signal) -> None:
-        for flatten, rank in signal.flattens.items():
+    def _note_flattens(self, path: str, facts: _Facts) -> None:
+        for flatten, rank in facts.flattens.items():
             problem = (
                 f"{path} follows {flatten}, whose order of features may not be PyTorch's; use "
                 "jx.Flatten(channels_first=True), or False if the model flattens the axes in the "
@@ -116,12 +115,12 @@ class Pitfalls:
                 self.problems[problem] = None
 
 
-def _merged(signals: list[_Signal]) -> _Signal:
-    return _Signal(
-        min(signal.image_rank for signal in signals),
-        frozenset(layout for signal in signals for layout in signal.layouts),
-        {path: rank for signal in signals for path, rank in signal.flattens.items()},
-        tuple(dict.fromkeys(doubt for signal in signals for doubt in signal.doubts)),
+def _merged(several: list[_Facts]) -> _Facts:
+    return _Facts(
+        min(facts.image_rank for facts in several),
+        frozenset(layout for facts in several for layout in facts.layouts),
+        {path: rank for facts in several for path, rank in facts.flattens.items()},
+        tuple(dict.fromkeys(doubt for facts in several for doubt in facts.doubts)),
     )
 
 

@@ -8,7 +8,8 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, suggest
 from jaxnet_init.base.values import HeldPath, Statics, leaf, static
 from jaxnet_init.core.globs import Paths
-from jaxnet_init.core.outline import Inits, InputChecks, Node, Site, Table, walk
+from jaxnet_init.core.node import Inits, InputChecks, Node, ParamInLayer
+from jaxnet_init.core.outline import walk
 from jaxnet_init.core.paths import join
 from jaxnet_init.core.selectors import as_selectors, by_selector, last_matches
 from jaxnet_init.core.spec import Wrapper
@@ -23,7 +24,7 @@ _layout_name = checks.one_of(LAYOUTS)
 _as_globs = checks.one_or_several(checks.text)
 
 
-def _as_layout(value: Any, name: str) -> Any:
+def _as_layout(value: object, name: str) -> Any:
     if isinstance(value, Mapping | tuple | list):
         return by_selector(_layout_name)(value, name)
     return _layout_name(value, name)
@@ -87,20 +88,21 @@ class Pretrained(Wrapper):
         """List the source's tensors that no parameter or statistic takes."""
         return self._loader(walk(self.layer)).catalogue.unused()
 
-    def _with_inits(self, inner: Node, inits: Inits) -> Table:
-        if inits == "loaded":
-            from_file, found = isinstance(self.source, HeldPath), self._loader(inner).checked()
-            chosen = {path: pretrained(read, from_file) for path, read in found.items()}
-        else:
-            chosen = {site.path: pretrained() for site, _ in self._layouts(inner)}
-        table = inner.table
-        return table | {path: table[path]._unchecked(init=init) for path, init in chosen.items()}
+    def choose_inits(self, inner: Node, *, load: bool) -> dict[str, pretrained]:
+        if not load:
+            return {site.path: pretrained() for site, _ in self._layouts(inner)}
+        from_file, found = isinstance(self.source, HeldPath), self._loader(inner).checked()
+        return {path: pretrained(read, from_file) for path, read in found.items()}
+
+    @property
+    def supplies_values(self) -> bool:
+        return True
 
     def _loader(self, root: Node) -> Loader:
         return Loader(root, self.source, self._layouts(root), self.rename or (), self.ignore)
 
     @classmethod
-    def _review(cls, root: Node, inits: Inits) -> InputChecks:
+    def review(cls, root: Node, inits: Inits) -> InputChecks:
         """A pitfall may lie between two sources, or show only in the shape of an input."""
         nodes = list(root.descendants())
         if inits != "loaded" and not any(isinstance(node.spec, Flatten) for node in nodes):
@@ -121,14 +123,22 @@ class Pretrained(Wrapper):
         root = walk(self.layer)
         return Statics(self, *Pitfalls(root, torch_layers(self._layouts(root)), [""]).problems)
 
-    def _layouts(self, root: Node) -> list[tuple[Site, str]]:
+    def _layouts(self, root: Node) -> list[tuple[ParamInLayer, str]]:
         """What is loaded, each with its layout."""
         sites = list(root.sites())
         skipped = last_matches([(selector, True) for selector in self.skip], sites, "skip")
-        wanted = [site for site in sites if site.path not in skipped]
+        # What is computed from other parameters has no tensor, but a tied one may.
+        wanted = [s for s in sites if s.path not in skipped and (s.param.is_stored or s.param.tie)]
         if isinstance(self.layout, str):
-            return [(site, self.layout) for site in wanted]
-        layouts = last_matches(self.layout, sites, "layout")
+            layouts = {site.path: self.layout for site in wanted}
+        else:
+            layouts = last_matches(self.layout, sites, "layout")
+        adopted = [s.path for s in wanted if s.param.is_adopted and layouts.get(s.path) != "flax"]
+        if adopted:
+            raise ValueError(
+                f"{listing(adopted)} are in an adopted model, which loads only tensors of its own "
+                "names and shapes; pass layout='flax', with a source in that form"
+            )
         if unset := [s.path for s in wanted if s.path not in layouts and s.param.tie is None]:
             raise ValueError(
                 f"layout says nothing of {listing(unset)}; start it with a rule for '*'"

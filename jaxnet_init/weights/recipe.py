@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxnet_init.base.host import numpy_for
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.initializers.target import Shape
 
 
@@ -14,6 +15,6 @@ class Recipe(NamedTuple):
     convert: Callable[..., Any] = lambda array: array
 
 
-def side_by_side(*arrays: Any) -> Any:
+def side_by_side(*arrays: PyTree) -> Any:
     """Join gates along the last axis."""
     return numpy_for(*arrays).concatenate(arrays, axis=-1)

@@ -23,7 +23,7 @@ class Tensor(NamedTuple):
     name: str
     read: Callable[[], Any]
     shape: tuple[int, ...] | None = None
-    dtype: Any = None
+    dtype: np.dtype | str | None = None
 
 
 def canonical(name: str) -> str:
@@ -68,7 +68,7 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tu
                 yield name, later  # a checkpoint's notes are no fault unless something needs them
 
 
-def _as_array(value: Any, name: str) -> Any:
+def _as_array(value: object, name: str) -> Any:
     boxed = [] if isinstance(value, list | tuple) else jax.tree.leaves(value)  # as Flax does
     return checks.numbers(boxed[0] if len(boxed) == 1 else value, repr(name))
 

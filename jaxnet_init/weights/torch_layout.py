@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
 from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.runtime import working_dtype
-from jaxnet_init.core.outline import Site
+from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.initializers.target import Shape
 from jaxnet_init.layers.activation import PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
@@ -29,7 +31,7 @@ _OLD_NAMES = {"scale": "gamma", "bias": "beta"}
 _PROJECTIONS = ("query", "key", "value")
 
 
-def torch_recipes(site: Site, names: Prefixes) -> Iterator[Recipe]:
+def torch_recipes(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
     """The ways in which a `state_dict` may hold one slice of this parameter."""
     shape, leaf = site.param.slice_shape, site.path.rpartition("/")[2]
     name = names.own or dotted(names.part, LEAVES.get(leaf, leaf))
@@ -55,7 +57,7 @@ def torch_recipes(site: Site, names: Prefixes) -> Iterator[Recipe]:
             yield Recipe({names.own or dotted(names.part, leaf): shape})
 
 
-def gpt2_recipes(site: Site, names: Prefixes) -> Iterator[Recipe]:
+def gpt2_recipes(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
     """As PyTorch's, but `c_attn`, `c_proj` and `c_fc` are stored as (in, out)."""
     if isinstance(site.layer, MultiHeadAttention) and names.own is None:
         fused = dotted(names.layer, "c_attn.")
@@ -68,7 +70,7 @@ def gpt2_recipes(site: Site, names: Prefixes) -> Iterator[Recipe]:
 
 def _attention(
     layer: MultiHeadAttention,
-    site: Site,
+    site: ParamInLayer,
     fused: str,
     out: str,
     names: Prefixes,
@@ -83,7 +85,7 @@ def _attention(
 
 def _projection(
     layer: MultiHeadAttention,
-    site: Site,
+    site: ParamInLayer,
     name: str,
     transposed: bool,
     position: int = 0,
@@ -93,7 +95,7 @@ def _projection(
     size = layer.features
     shape = (size, fused * size) if site.param.role == "weight" else (fused * size,)
 
-    def convert(array: Any) -> Any:
+    def convert(array: jax.Array) -> Any:
         share = (array.T if transposed else array)[..., position * size : (position + 1) * size]
         return share.reshape(site.param.slice_shape)
 
@@ -104,7 +106,7 @@ def _transposed_convolution(layer: ConvTranspose, name: str) -> Recipe:
     window, groups = layer.kernel_size, layer.groups
     inputs, outputs = layer.in_features // groups, layer.out_features // groups
 
-    def convert(array: Any) -> Any:
+    def convert(array: jax.Array) -> Any:
         grouped = array.reshape(groups, inputs, outputs, *window)
         ordered = grouped.transpose(*range(3, grouped.ndim), 1, 0, 2)
         return numpy_for(array).flip(ordered, range(len(window))).reshape(*window, inputs, -1)

@@ -1,12 +1,11 @@
 """Noise on a layer's weights, drawn once for each training call. Frozen weights get none."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import WEIGHT_ROLES, Param, as_roles
@@ -16,11 +15,11 @@ from jaxnet_init.random.keys import key_for
 
 
 class _Noisy(Wrapper):
-    _may_draw = True
+    may_draw = True
 
     roles: tuple[str, ...] = static(default=WEIGHT_ROLES, check=as_roles, kw_only=True)
 
-    def forward(self, params: Any, x: Any, ctx: Context) -> Any:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         def perturbed(path: str, param: Param, array: jax.Array) -> jax.Array:
             if param.frozen or param.role not in self.roles:
                 return array

@@ -3,13 +3,13 @@
 import functools
 import math
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
@@ -25,7 +25,7 @@ class TimeDistributed(Wrapper):
     (2, 5, 3)
     """
 
-    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
         x, steps = masks.with_time(x, "the input")
 
         def fold(array: jax.Array) -> jax.Array:
@@ -55,7 +55,7 @@ class LastTimeStep(Wrapper):
     [[1.0], [5.0]]
     """
 
-    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
         output, steps = masks.with_time(super().forward(params, x, ctx), "the layer's output")
         if not steps[1]:
             shape = jax.tree.map(jnp.shape, output)
@@ -79,7 +79,7 @@ def _check_fit(mask: masks.Mask, output: Activations) -> None:
             masks.check_fit(mask, array)
 
 
-def _as_marker(value: Any, name: str) -> Scalar:
+def _as_marker(value: object, name: str) -> Scalar:
     number = checks.real(value, name)
     # One NaN object for all, so that equal specs compare equal.
     return math.nan if isinstance(number, float) and math.isnan(number) else number
@@ -97,7 +97,7 @@ class MaskZero(Wrapper):
 
     value: Scalar = leaf(default=0.0, check=_as_marker)
 
-    def forward(self, params: Any, x: Activations, ctx: Context) -> Activations:
+    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
         x, _ = masks.with_time(x, "the input")
         is_padding = functools.reduce(operator.and_, map(self._is_marked, jax.tree.leaves(x)))
         mask = masks.both(~is_padding, ctx.mask)

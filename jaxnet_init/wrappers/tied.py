@@ -36,4 +36,4 @@ class Tied(Wrapper):
             )
 
     def edit(self, table: dict[str, Param]) -> dict[str, Param]:
-        return table | {self.param: table[self.param].replace(tie=Tie(self.to, self.transpose))}
+        return table | {self.param: table[self.param].derive(Tie(self.to, self.transpose))}

@@ -7,14 +7,14 @@ from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.constraints import as_constraint
 from jaxnet_init.core.param import WEIGHT_ROLES, Param, as_roles
-from jaxnet_init.core.spec import Wrapper
+from jaxnet_init.wrappers.selective import Selective
 
 
-class Constrained(Wrapper):
+class Constrained(Selective):
     """Project the weights and embeddings, or the parameters of `roles`, after each update.
 
     `constraint` is one of `jx.constraints`, or a function from one slice's array to another.
-    Inner constraints apply before outer ones.
+    Inner constraints apply before outer ones. `where`, a selector, narrows what it reaches.
 
     >>> spec = jx.Constrained(jx.Dense(4, 2), jx.constraints.max_norm(3))
     >>> jx.describe(spec)["kernel"].constraints
@@ -24,18 +24,17 @@ class Constrained(Wrapper):
     constraint: Any = leaf(check=as_constraint)
     roles: tuple[str, ...] = static(default=WEIGHT_ROLES, check=as_roles, kw_only=True)
 
-    def edit(self, table: dict[str, Param]) -> dict[str, Param]:
-        return table | {
-            path: param.replace(constraints=(*param.constraints, self.constraint))
-            for path, param in table.items()
-            if param.role in self.roles
-        }
+    def _changed(self, param: Param) -> Param:
+        if param.role not in self.roles:
+            return param
+        return param.replace(constraints=(*param.constraints, self.constraint))
 
 
-class Scaled(Wrapper):
+class Scaled(Selective):
     """Multiply a spec's learning rate by `lr`, and with `decay=False` keep weight decay off it.
 
-    Nested factors multiply, and decay stays off once any wrapper turns it off.
+    Nested factors multiply, and decay stays off once any wrapper turns it off. `where`, a
+    selector, narrows what it reaches.
 
     >>> jx.describe(jx.Scaled(jx.Scaled(jx.Dense(4, 2), lr=0.5), lr=0.5))["bias"].lr
     0.25
@@ -44,11 +43,6 @@ class Scaled(Wrapper):
     lr: Scalar = leaf(default=1.0, check=checks.non_negative, kw_only=True)
     decay: bool = static(default=True, check=checks.flag, kw_only=True)
 
-    def edit(self, table: dict[str, Param]) -> dict[str, Param]:
-        return {
-            path: param.replace(
-                lr=self.lr if param.lr is None else self.lr * param.lr,
-                decay=self.decay and param.decay,
-            )
-            for path, param in table.items()
-        }
+    def _changed(self, param: Param) -> Param:
+        lr = self.lr if param.lr is None else self.lr * param.lr
+        return param.replace(lr=lr, decay=self.decay and param.decay)

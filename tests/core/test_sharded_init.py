@@ -145,8 +145,10 @@ alone = jx.apply(net, jx.init(net, key), x, mask=mask), jx.diagnose(net, jx.init
 mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
 split = jax.NamedSharding(mesh, jax.P("a"))
 params, (xs, masks) = jx.init(net, key, sharding=split), jax.device_put((x, mask), split)
-for each in jx.apply(net, params, xs, mask=masks).addressable_shards:
+jax.block_until_ready((params, xs, masks))  # programs that communicate run one at a time
+for each in jax.jit(jx.apply)(net, params, xs, mask=masks).addressable_shards:
     np.testing.assert_allclose(each.data, np.asarray(alone[0])[each.index], atol=1e-5)
+assert jax.block_until_ready(jx.apply(jx.Sequential(), {}, xs, mask=masks)).shape == x.shape
 for report in (
     jx.diagnose(net, params, xs),
     jax.jit(jx.layer_stats)(net, params, xs).report(),
@@ -155,7 +157,8 @@ for report in (
     for table, name in (("layers", "std"), ("params", "grad_mean_abs")):
         ours, expected = ([row[name] for row in r.to_dict()[table]] for r in (report, alone[1]))
         np.testing.assert_allclose(ours, expected, rtol=1e-3)
-calibrated = jax.jit(jx.apply)(net, jx.lsuv(net, params, xs), xs)
+rescaled = jax.block_until_ready(jx.lsuv(net, params, xs))
+calibrated = jax.block_until_ready(jax.jit(jx.apply)(net, rescaled, xs))
 expected = jx.apply(net, jx.lsuv(net, jx.init(net, key), x), x)
 np.testing.assert_allclose(calibrated.std(), expected.std(), 1e-3)
 print([share.index[0].start for share in array.addressable_shards])

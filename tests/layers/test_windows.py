@@ -1,5 +1,7 @@
 """Convolutions and pools."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxnet_init as jx
-from jaxnet_init.base.runtime import plainly
+from jaxnet_init.layers import convolution
 from tests.support import (
     assert_close,
     assert_like_flax,
@@ -150,8 +152,10 @@ def test_bad_input(key, layer, shape, message):
 def test_every_route_is_xlas_convolution(kind, window, outputs, length, **options):
     spec, x = kind(4, outputs, window, **options), normals(2, *[length] * len(window), 4)
     params = jx.init(spec, jax.random.key(0))
-    with plainly(True):
+    with mock.patch.object(convolution, "quicker_on_cpu", lambda xlas, _, *args: xlas(*args)):
+        convolution._convolve.clear_cache()
         expected = with_gradients(lambda p, x: jx.apply(spec, p, x), params, x)
+    convolution._convolve.clear_cache()
     assert_close(with_gradients(lambda p, x: jx.apply(spec, p, x), params, x), expected)
 
 

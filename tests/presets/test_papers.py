@@ -118,7 +118,7 @@ def test_fixup_starts_every_block_as_the_identity(key):
     ("net", "message"),
     [
         (jx.Dense(1, 1), r"jx\.Residual"),
-        (jx.Residual(jx.GRU(1, 1)), "no last layer to zero in 'body'"),
+        (jx.Residual(jx.GRU(1, 1)), "no last layer to zero in the branch of 'body/.*kernel'"),
     ],
 )
 def test_fixup_needs_branches_that_it_can_zero(key, net, message):

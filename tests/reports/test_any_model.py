@@ -68,7 +68,7 @@ def test_a_stopped_gradient_hides_no_output_and_custom_derivatives_hold():
 def test_a_layer_that_reaches_no_output_has_no_row():
     params = {"a": normals(64, 8) / 8, "head": np.zeros((8, 2), np.float32), "spare": normals(8, 2)}
     report = jx.diagnose(
-        lambda p, x: (x @ p["a"] @ p["head"], x @ p["a"] @ p["spare"]), params, DIGITS
+        lambda p, x: (x @ p["a"] @ p["head"], x @ p["a"] @ p["spare"])[0], params, DIGITS
     )
     assert [row["path"] for row in report.to_dict()["layers"]] == ["a", "head"]
     assert report.findings == []
@@ -103,15 +103,24 @@ def test_a_healthy_model_is_not_flagged(key, model, x):
     assert jx.diagnose(fn, jx.linen.init(model, key, x), x).findings == []
 
 
-@pytest.mark.parametrize(
-    "name", ["a tiny kernel", "a negative bias", "a dead branch", "a huge branch", "chaos"]
-)
-def test_a_planted_fault_is_found(key, name):
-    plan, kind, path = FAULTY[name]
-    net = plan.net()
-    (found,) = jx.diagnose(lambda p, x: jx.apply(net, p, x), jx.init(net, key), plan.x).findings
-    path = {"next": "odd/relu", "stack": "stack/dense_0"}.get(path, path)
-    assert (found.kind, found.path) == (kind, path)
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_spec_and_its_function_get_the_same_rows_and_findings(key, name):
+    net, x = FAULTY[name][0].net(), FAULTY[name][0].x
+    params, options = jx.init(net, key), {"key": key, "train": True}
+
+    def fn(params, x):
+        return jx.apply_with_state(net, params, jx.init_state(net), x, **options)[0]
+
+    ours = jx.diagnose(fn, params, x)
+    expected = jx.diagnose(net, params, x, state=jx.init_state(net), **options)
+    assert [found[:3] for found in ours.findings] == [found[:3] for found in expected.findings]
+    for table in ("layers", "params"):
+        np.testing.assert_equal(
+            *([r["path"] for r in each.to_dict()[table]] for each in (ours, expected))
+        )
+    np.testing.assert_allclose(
+        *(numbers(each.to_dict()["layers"][:6]) for each in (ours, expected)), 0.02, 1e-6
+    )
 
 
 @pytest.mark.parametrize(("activation", "advice"), [(nnx.relu, "presets.he()"), (nnx.gelu, "lsuv")])
@@ -136,8 +145,8 @@ def test_the_remedy_for_an_nnx_model_clears_its_fault(key, activation, advice):
 @pytest.mark.parametrize(
     ("fn", "options", "message"),
     [
-        (jnp.matmul, {"train": True}, "for a spec; set them inside"),
-        (jnp.add, {}, "no dense, convolution or embedding layer"),
+        (jnp.matmul, {"train": True}, "unexpected keyword argument 'train'"),
+        (jnp.add, {}, "no dense, convolution, embedding or recurrent layer"),
         (lambda w, x: (x @ w).argmax(), {}, "the output has no floats"),
         (jnp.matmul, {"loss": jnp.abs}, r"loss returned float32\[64, 64\]"),
     ],
@@ -145,3 +154,106 @@ def test_the_remedy_for_an_nnx_model_clears_its_fault(key, activation, advice):
 def test_bad_input(fn, options, message):
     with pytest.raises((TypeError, ValueError), match=f"^diagnose: .*{message}"):
         jx.diagnose(fn, normals(64, 64), DIGITS, **options)
+
+
+def test_every_output_counts():
+    params = {"policy": normals(64, 4) / 8, "value": np.full((64, 1), np.nan, np.float32)}
+    report = jx.diagnose(lambda p, x: (x @ p["policy"], x @ p["value"]), params, DIGITS)
+    assert [found[:2] for found in report.findings] == [("non_finite", "value")]
+
+
+def test_a_head_that_the_loss_does_not_read_is_no_fault():
+    def fn(p, x, y):
+        return [jnp.tanh(z @ p[f"{name}1"]) @ p[f"{name}2"] for name, z in (("a", x), ("b", y))]
+
+    params = {name: normals(64, 64, seed=i) / 8 for i, name in enumerate(["a1", "a2", "b1", "b2"])}
+    for head in (0, 1):
+        assert not jx.diagnose(
+            fn, params, DIGITS, DIGITS, loss=lambda y, i=head: y[i].var()
+        ).findings
+
+
+def test_a_small_step_is_not_dead():
+    def fn(p, x):
+        return x + ((x @ p["u"]) * nn.softplus(x @ p["dt"] + p["bias"])) @ p["out"]
+
+    params = {name: normals(64, 64, seed=i) / 8 for i, name in enumerate(["u", "dt", "out"])}
+    assert not jx.diagnose(fn, params | {"bias": np.full(64, -5.3, np.float32)}, DIGITS).findings
+
+
+class Everything(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.RMSNorm(name="rms")(nn.LayerNorm(use_bias=False, use_scale=False, name="norm_0")(x))
+        x = nn.BatchNorm(True, name="batch")(nn.GroupNorm(2, name="group")(3 * x))
+        return nn.RNN(nn.GRUCell(5, name="gru"), name="rnn")(nn.remat(nn.Dense)(6, name="dense")(x))
+
+
+def test_every_norm_and_recurrent_layer_has_its_row(key):
+    x = DIGITS.reshape(64, 8, 8)
+    variables = Everything().init(key, x)
+    y, seen = Everything().apply(variables, x, capture_intermediates=True)
+    seen = {
+        name: each["__call__"][0]
+        for name, each in seen["intermediates"].items()
+        if name not in ("__call__", "gru")
+    }
+    rows = jx.diagnose(Everything().apply, variables, x).to_dict()["layers"]
+    assert [row["path"].removeprefix("params/") for row in rows] == [
+        "norm_0",
+        "rms",
+        "group",
+        "batch",
+        "dense",
+        "gru",
+    ]
+    for row in rows:
+        output = np.asarray(seen.get(row["path"].removeprefix("params/"), y))
+        assert [row["std"], row["batch_std"]] == pytest.approx(
+            [output.std(), output.std(0).mean()], 1e-3
+        )
+
+
+@pytest.mark.parametrize("stats", [jx.diagnose, lambda *args: jx.layer_stats(*args).report()])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda w, x: jax.lax.map(lambda x: x @ w, x),
+        lambda w, x: jax.lax.scan(lambda _, x: (None, x @ w), None, x, reverse=True)[1],
+        lambda w, x: jax.lax.cond(x.any(), lambda: x @ w, lambda: x[:, :8]),
+    ],
+)
+def test_a_mapped_or_chosen_layer_has_its_row(stats, layer):
+    (row,), y = stats(layer, w := normals(64, 8), DIGITS).to_dict()["layers"], DIGITS @ w
+    assert [row["std"], row["batch_std"]] == pytest.approx([y.std(), y.std(0).mean()], 1e-4)
+
+
+def test_a_new_function_that_computes_the_same_compiles_nothing(compiles):
+    def row(shift, pull):
+        @jax.custom_vjp
+        def reversal(x):
+            return x
+
+        reversal.defvjp(lambda x: (x, None), lambda _, grad: (pull * grad,))
+        report = jx.diagnose(
+            lambda w, x: reversal(nn.relu((x + shift) @ w)), normals(64, 8), DIGITS, loss=jnp.sum
+        )
+        return report.to_dict()["layers"][-1]
+
+    first = row(np.zeros(64, np.float32), 1.0)
+    compiles.clear()
+    assert row(np.ones(64, np.float32), 1.0)["mean"] != first["mean"]
+    assert not compiles
+    assert row(np.zeros(64, np.float32), -3.0)["grad_mean_abs"] == pytest.approx(3)
+
+
+def test_outputs_by_path_and_a_scope_for_each_layer(key):
+    spec = jx.Sequential(jx.Repeat(jx.Dense(64, 64), 2, name="stack"), jx.Activation("relu"))
+    params = jx.init(spec, key)
+    seen, (a, b) = jx.outputs(spec, params, DIGITS), params["stack"]["kernel"]
+    assert list(seen) == ["stack", "activation_0"]
+    np.testing.assert_allclose(seen["stack"], [DIGITS @ a, DIGITS @ a @ b], atol=1e-5)
+    twice = jx.outputs(lambda p, x: x @ p["w"] @ p["w"], {"w": a}, DIGITS)[""]
+    np.testing.assert_allclose(twice, [DIGITS @ a, DIGITS @ a @ a], atol=1e-5)
+    text = jax.jit(jx.apply).lower(spec, params, DIGITS).as_text(debug_info=True)
+    assert "Sequential/activation_0" in text

@@ -157,7 +157,7 @@ def test_users_scans_and_stopped_gradients_hide_nothing(key):
     spec = jx.Sequential(jx.Dense(4, 4), Detached(jx.Dense(4, 4)), Stack(jx.Dense(4, 4), 3))
     rows = jx.diagnose(spec, jx.init(spec, key), X).to_dict()["layers"]
     assert all(0.1 < row["std"] < 1.1 for row in rows)
-    assert [row["grad_mean_abs"] > 0 for row in rows] == [False, False, True]
+    assert [row["grad_mean_abs"] > 0 for row in rows] == [False, False, True, True, True]
 
 
 def test_a_loss_sees_its_newest_targets_and_compiles_nothing(key, compiles):

@@ -1,0 +1,34 @@
+"""What the core needs of a layer that stands for another library's model."""
+
+from collections.abc import Collection, Mapping
+
+import jax
+
+from jaxnet_init.base.types import PyTree
+from jaxnet_init.core.node import Table
+from jaxnet_init.core.spec import Layer
+from jaxnet_init.core.wiring import Signal
+
+
+class Foreign(Layer):
+    """A layer with a table in place of parts. `jx.adopt` makes one."""
+
+    def table(self) -> Table:
+        """Its parameters and statistics, by path."""
+        raise NotImplementedError
+
+    def other_paths(self) -> Collection[str]:
+        """The leaves of the model's own form that are not in the table."""
+        raise NotImplementedError
+
+    def takes(self, name: str) -> bool:
+        """Whether the model is called with `key`, `train` or `mask`."""
+        raise NotImplementedError
+
+    def signals(self, x: Signal, path: str) -> list[Signal]:
+        """Its outputs, if it lies at `path` and takes `x`."""
+        raise NotImplementedError
+
+    def own_form(self, arrays: Mapping[str, jax.Array], given: PyTree) -> PyTree:
+        """The model with these arrays. `given` has the other leaves, if it is in that form."""
+        raise NotImplementedError

@@ -1,0 +1,238 @@
+"""Another library's model as a spec."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping
+
+import jax
+from jax.sharding import NamedSharding, Sharding
+
+from jaxnet_init.base import shards
+from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.runtime import is_eager
+from jaxnet_init.base.types import PyTree
+from jaxnet_init.base.values import leaf, show
+from jaxnet_init.core import marks
+from jaxnet_init.core.context import Context
+from jaxnet_init.core.foreign import Foreign
+from jaxnet_init.core.node import Table
+from jaxnet_init.core.param import Param
+from jaxnet_init.core.queries import resolve
+from jaxnet_init.core.trees import subtree
+from jaxnet_init.core.wiring import Signal
+from jaxnet_init.graph import forms
+from jaxnet_init.graph.forms import Form
+from jaxnet_init.graph.reading import Reading
+from jaxnet_init.graph.signals import signals_of
+from jaxnet_init.graph.traced import changed_in, trace_function
+from jaxnet_init.initializers.given import original
+
+_OPTIONS = ("key", "train", "mask")
+
+
+def adopt(fn: Callable[..., PyTree], params: PyTree, /, *args: PyTree, **kwargs: PyTree) -> Adopted:
+    """Return a spec for `fn(params, *args, **kwargs)`, so that every feature takes that model.
+
+    The function is traced once, to read each parameter's role, fans and axes. Nothing is computed,
+    so any array may be a `jax.ShapeDtypeStruct`.
+
+    Args:
+        fn: the forward pass, in Linen, NNX, Equinox, Haiku or plain JAX. It may return
+            `(output, new state)`, as `model.apply(..., mutable="batch_stats")` does.
+        params: the model in its own form. What its library calls a parameter is one, running
+            statistics are state, and all else passes through.
+        args, kwargs: example inputs. `jx.apply` hands `key`, `train` and `mask` to `fn` only if
+            they are among these.
+
+    >>> params = {"w": jnp.ones((3, 2)), "b": jnp.zeros(2)}
+    >>> spec = jx.adopt(lambda p, x: x @ p["w"] + p["b"], params, jnp.ones(3))
+    >>> jx.weight_keys(spec), jx.apply(spec, params, jnp.ones(3)).tolist()
+    (['w'], [3.0, 3.0])
+    """
+    with located("adopt"):
+        signature, arrays, _, form = trace_function(fn, params, args, kwargs)
+    assert form is not None
+    own, reading = forms.arrays_in(params), Reading(signature, arrays)
+    inputs = reading.model.graph.inputs[signature.closed_over :]
+    users = reading.uses.follower.users
+    source = _Source(
+        fn,
+        form,
+        reading,
+        len(args),
+        frozenset(kwargs),
+        {path: sharding for path, array in own.items() if (sharding := _placement(array))},
+        {path: a for path, a in own.items() if isinstance(a, jax.ShapeDtypeStruct)},
+        {path for path, var in zip(own, inputs, strict=False) if users[var]},
+    )
+    return Adopted(source, tuple(None if path in source.abstract else a for path, a in own.items()))
+
+
+def infer(fn: Callable[..., PyTree], params: PyTree, *args: PyTree) -> dict[str, Param]:
+    """Return `{path: Param}` for `fn(params, *args)`, from how it uses each parameter.
+
+    This is `describe` of the adopted model, with its running statistics too. Fans count the
+    connections that a unit really has. One that the function does not settle is None.
+
+    >>> params = {"w": jax.ShapeDtypeStruct((8, 32, 256), jnp.float32)}
+    >>> heads = lambda params, x: jnp.einsum("bd,hkd->bhk", x, params["w"])
+    >>> w = jx.infer(heads, params, jnp.ones((1, 256)))["w"]
+    >>> w.role, w.fan_in, w.fan_out, w.in_axes
+    ('weight', 256.0, 256.0, (2,))
+    """
+    with located("infer", instead_of=("adopt",)):
+        return resolve(adopt(fn, params, *args).table(), None)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Source:
+    """All of an adopted model but its values.
+
+    Attributes:
+        positional, keywords: how `fn` was called.
+        abstract: by path, the arrays that have no values.
+        used: the paths of the arrays that `fn` reads.
+    """
+
+    fn: Callable[..., PyTree]
+    form: Form
+    reading: Reading
+    positional: int
+    keywords: frozenset[str]
+    shardings: Mapping[str, Sharding]
+    abstract: Mapping[str, PyTree]
+    used: Collection[str]
+
+
+class Adopted(Foreign):
+    """What `adopt` returns. Its leaves are the model's own arrays."""
+
+    source: _Source
+    arrays: tuple[jax.Array | None, ...] = leaf()
+
+    @property
+    def may_draw(self) -> bool:
+        return self.takes("key")
+
+    def takes(self, name: str) -> bool:
+        return name in self.source.keywords
+
+    def table(self) -> Table:
+        reading, own = self.source.reading, self._own
+
+        def witness(path: str) -> jax.Array | None:
+            return own.get(reading.witnesses.get(path))  # type: ignore[arg-type]
+
+        table: Table = {}
+        for path, param in reading.table.items():
+            values = _NO_VALUES._unchecked(values=own[path])
+            table[path] = param._unchecked(
+                init=values if param.is_supplied else None,
+                own=values,
+                sharding=self.source.shardings.get(path),
+                witness=functools.partial(witness, path),
+            )
+        return table
+
+    def other_paths(self) -> list[str]:
+        return [
+            path for path in self.source.form.leaf_paths if path not in self.source.reading.table
+        ]
+
+    def signals(self, x: Signal, path: str) -> list[Signal]:
+        signals = signals_of(self.source.reading.uses, x, path)
+        return [signals[var] for var in self.source.reading.model.outputs if var in signals] or [x]
+
+    def own_form(self, arrays: Mapping[str, jax.Array], given: PyTree) -> PyTree:
+        placed = {
+            path: shards.place(array, sharding)
+            for path, array in arrays.items()
+            if (sharding := self.source.shardings.get(path))
+            and array.shape == self.source.reading.table[path].shape
+        }
+        return self._model({**arrays, **placed}, given)[0]
+
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
+        form, given = self.source.form, subtree(ctx.arguments.params, ctx.path)
+        seen = forms.arrays_in(params)
+        model, arrays = self._model({path: seen[path] for path in ctx.node.table}, given)
+        model = forms.in_inference(model) if ctx.is_frozen else model
+        args = (x, *ctx.arguments.inputs)[
+            : None if self.source.positional > 1 else self.source.positional
+        ]
+        if not is_eager():
+            marks.mark(marks.Mask(), ctx.mask)
+        output = self.source.fn(model, *args, **self._options(ctx, args))
+        if not is_eager() and ctx.mask is not None:
+            marks.mark(marks.Unmasked(), ctx.mask)
+        changed, returned = (
+            changed_in(model, arrays, form, "statistic", "other"),
+            form.state_in(output),
+        )
+        moved = {path: a for path, a in (changed | returned).items() if path in ctx.node.table}
+        for path, array in moved.items():
+            ctx.replace(train=True).update(path, array)  # the model goes by its own mode
+        if changed and form.fits(given):
+            is_apart = ctx.arguments.has_state or ctx.is_frozen
+            forms.write_back(
+                given, {p: a for p, a in changed.items() if not (is_apart and p in moved)}
+            )
+        is_pair = returned and returned.keys() <= moved.keys()
+        return output[0] if is_pair and len(returned) == len(jax.tree.leaves(output[1])) else output
+
+    @property
+    def _own(self) -> dict[str, jax.Array | None]:
+        return dict(zip(self.source.form.kinds, self.arrays, strict=True))
+
+    def _model(
+        self, arrays: Mapping[str, jax.Array], given: PyTree
+    ) -> tuple[PyTree, dict[str, jax.Array]]:
+        """The model, and all its arrays. The others come from `given`, or else from the spec."""
+        source, form = self.source, self.source.form
+        own = {path: array for path, array in self._own.items() if array is not None}
+        has_more = len(form.leaf_paths) > len(arrays) or not isinstance(given, dict)
+        every = own | (forms.arrays_in(given) if has_more else {}) | {**arrays}
+        if lacking := [p for p in source.abstract if p not in every and p in source.used]:
+            raise ValueError(
+                f"the model is abstract, so it has no values for {listing(lacking)}, which are no "
+                "parameters; adopt one that has, or pass the parameters in the model's own form"
+            )
+        every = {**source.abstract, **every}
+        return form.filled(every, given if form.fits(given) else None), every
+
+    def _options(self, ctx: Context, args: tuple[PyTree, ...]) -> dict[str, PyTree]:
+        named = dict(ctx.arguments.named)
+        if ctx.path:  # in a container, each model takes what it was adopted with
+            named = {name: value for name, value in named.items() if self.takes(name)}
+        elif len(args) <= len(ctx.arguments.inputs) and ctx.arguments.inputs:
+            raise TypeError(
+                f"got {len(ctx.arguments.inputs) + 1} inputs, but the model was adopted with "
+                f"{len(args)}; adopt it with an example of each"
+            )
+        if ctx.mask is not None and not self.takes("mask"):
+            raise TypeError(
+                "there is a mask, but the model was adopted without one; pass mask= to jx.adopt too"
+            )
+        key = ctx.key() if ctx.has_key and ctx.path else ctx._keys and ctx._keys[0]
+        options = dict(zip(_OPTIONS, (key, ctx.train, ctx.mask), strict=True))
+        return {name: value for name, value in options.items() if self.takes(name)} | named
+
+    def _title(self) -> str:
+        return "the adopted model"
+
+    def __repr__(self) -> str:
+        return f"adopt({show(self.source.fn)}, <{len(self.arrays)} arrays>)"
+
+
+_NO_VALUES = original(None)
+
+
+def _placement(array: jax.Array) -> Sharding | None:
+    """Where an array was put, if it was put anywhere."""
+    if isinstance(array, jax.core.Tracer):
+        sharding = jax.typeof(array).sharding
+        return sharding if any(sharding.spec) else None
+    sharding = getattr(array, "sharding", None) if getattr(array, "committed", True) else None
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        return shards.as_sharding(sharding.spec, "the sharding") if any(sharding.spec) else None
+    return sharding

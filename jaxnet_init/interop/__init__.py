@@ -1,0 +1,1 @@
+"""Running other libraries' init functions, and living in their modules."""

@@ -1,1 +1,0 @@
-"""Models written in other libraries, read from their jaxprs."""
