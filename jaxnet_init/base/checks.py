@@ -20,7 +20,7 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from jaxnet_init.base.errors import suggest
-from jaxnet_init.base.types import PyTree
+from jaxnet_init.base.types import Array, PyTree
 
 type Check = Callable[[Any, str], Any]
 
@@ -52,7 +52,7 @@ def optional(check: Check) -> Check:
 def one_or_several(check: Check) -> Check:
     """One value or a sequence of them, as a tuple."""
 
-    def check_each(value: object, name: str) -> tuple[Any, ...]:
+    def check_each(value: object, name: str) -> tuple[object, ...]:
         items = value if isinstance(value, tuple | list) else [value]
         return tuple(check(item, f"an item of {name}") for item in items)
 
@@ -122,7 +122,7 @@ def axes_of(shape: tuple[int, ...], axes: tuple[int, ...], name: str) -> tuple[i
     return tuple(axis % rank for axis in axes)
 
 
-def numbers(value: Any, name: str) -> Any:
+def numbers(value: Any, name: str) -> Array:
     """An array of numbers, from JAX, PyTorch or anything that NumPy can read."""
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
         return value
@@ -219,7 +219,7 @@ probability = within(0.0, 1.0, "a probability in [0, 1]")
 def or_array(check: Check) -> Check:
     """Also accept an array, which is copied if its owner could change it."""
 
-    def check_or_copy(value: object, name: str) -> Any:
+    def check_or_copy(value: object, name: str) -> object:
         if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
             return np.array(value, float)
         return value if isinstance(value, jax.Array) and value.ndim else check(value, name)
@@ -241,7 +241,7 @@ def one_of(options: Collection[str]) -> Check:
 def pairs(check_key: Check, check_value: Check) -> Check:
     """A mapping, or its items, as a tuple of pairs in the same order."""
 
-    def check(value: Any, name: str) -> tuple[tuple[Any, Any], ...]:
+    def check(value: Any, name: str) -> tuple[tuple[object, object], ...]:
         items = list(value.items()) if isinstance(value, Mapping) else value
         is_sequence = isinstance(items, tuple | list)
         if not (is_sequence and all(isinstance(i, tuple | list) and len(i) == 2 for i in items)):

@@ -10,14 +10,14 @@ import mmap
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import EllipsisType, ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxnet_init.base.runtime import is_eager
-from jaxnet_init.base.types import PyTree
 
 # XLA adopts a host buffer only if it is aligned to this many bytes.
 _ALIGNMENT = 64
@@ -37,7 +37,7 @@ def on_host(*values: object) -> bool:
     )
 
 
-def numpy_for(*arrays: PyTree) -> Any:
+def numpy_for(*arrays: ArrayLike) -> ModuleType:
     """`jax.numpy` if any of these is JAX's, and else NumPy, which needs no compiling."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
@@ -82,7 +82,7 @@ def paging_in(buffers: Sequence[np.ndarray]) -> Iterator[None]:
         thread.join()
 
 
-def host_copy(values: Any, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+def host_copy(values: ArrayLike, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """A `host_buffer` that holds `values`, cast and broadcast."""
     return copy_into(host_buffer(shape, dtype), np.asarray(values))
 
@@ -92,7 +92,7 @@ def copy_into(buffer: np.ndarray, values: np.ndarray) -> np.ndarray:
     dtype, target = buffer.dtype, buffer
     if values.dtype == dtype and dtype.kind == "V":  # NumPy moves bfloat16 one element at a time
         target, values = (array.view(f"u{dtype.itemsize}") for array in (buffer, values))
-    strips: list[Any] = [...]
+    strips: list[EllipsisType | tuple[EllipsisType, slice]] = [...]
     if values.ndim > 1 and values.shape == buffer.shape and values.strides[-1] > values.itemsize:
         # A transposed array is read down its rows, and only a strip of them stays in cache.
         strips = [np.s_[..., at : at + _STRIP] for at in range(0, values.shape[-1], _STRIP)]

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxnet_init.base.types import PyTree
 
@@ -32,19 +33,19 @@ def quicker_on_cpu(
         return jax.lax.platform_dependent(*args, cpu=on_cpu, default=ordinary)
 
 
-def own_transfers() -> contextlib.AbstractContextManager[Any]:
+def own_transfers() -> contextlib.AbstractContextManager[None]:
     """Let this library's scalars reach the device. A user's transfer guard is about their data."""
     return jax.transfer_guard_host_to_device("allow")
 
 
-def working_dtype(dtype: Any) -> np.dtype:
+def working_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype to compute in: float32 for the narrower floats, else `dtype` itself."""
     dtype = np.dtype(dtype)
     is_narrow = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
     return np.dtype(np.float32) if is_narrow else dtype
 
 
-def device_scalar(number: Any, dtype: np.dtype) -> jax.Array:
+def device_scalar(number: ArrayLike, dtype: np.dtype) -> jax.Array:
     """A number as an array. Eager calls reuse it, since moving it is most of a small call."""
     if isinstance(number, float) and number and is_eager() and _is_default_placement():
         return _cached_scalar(number, dtype)
@@ -80,7 +81,7 @@ def placed_by_compiler(function: Callable[..., jax.Array], spec: jax.P, *args: P
         return jax.sharding.auto_axes(function, out_sharding=placed)(*args)
 
 
-def vector_jit[Function: Callable[..., Any]](
+def vector_jit[Function: Callable[..., object]](
     *static_argnames: str,
 ) -> Callable[[Function], Function]:
     """`jax.jit`, with the widest CPU vectors wherever XLA lets a function ask for them."""
@@ -92,7 +93,7 @@ def vector_jit[Function: Callable[..., Any]](
         outermost = jax.jit(function, static_argnames=static_argnames, compiler_options=options)
 
         @functools.wraps(function)
-        def call(*args: PyTree, **kwargs: Any) -> PyTree:
+        def call(*args: object, **kwargs: object) -> object:
             wide = is_eager() and jax.default_backend() == "cpu"
             return (outermost if wide else nested)(*args, **kwargs)
 

@@ -1,7 +1,6 @@
 """Shardings: checking them, and putting values where they say."""
 
 import contextlib
-from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, Sharding
@@ -42,7 +41,7 @@ def check_divides(sharding: Sharding, shape: tuple[int, ...]) -> None:
     )
 
 
-def mesh_of(sharding: Sharding) -> contextlib.AbstractContextManager[Any]:
+def mesh_of(sharding: Sharding) -> contextlib.AbstractContextManager[object]:
     """A context in which an eager call runs on the sharding's devices."""
     mesh = getattr(sharding, "mesh", None)
     is_needed = isinstance(mesh, jax.sharding.Mesh) and is_eager()

@@ -13,7 +13,6 @@ import numpy as np
 
 from jaxnet_init.base.checks import ARRAY_TYPES, Check, brief
 from jaxnet_init.base.errors import located, suggest
-from jaxnet_init.base.types import PyTree
 
 _LINE_WIDTH = 100
 
@@ -46,8 +45,8 @@ def leaf(
 class Value:
     """Every subclass becomes a frozen dataclass and a pytree."""
 
-    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
-    _fields: ClassVar[tuple[dataclasses.Field[Any], ...]]
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[object]]]
+    _fields: ClassVar[tuple[dataclasses.Field[object], ...]]
     _leaf_names: ClassVar[tuple[str, ...]]
     _static_names: ClassVar[tuple[str, ...]]
     _keywords: ClassVar[frozenset[str]]
@@ -107,7 +106,7 @@ class Value:
         return Statics(self)
 
     @classmethod
-    def _from_fields(cls, fields: Mapping[str, Any]) -> Self:
+    def _from_fields(cls, fields: Mapping[str, object]) -> Self:
         """Construct by field names, whatever form the constructor takes."""
         value = object.__new__(cls)
         for field in cls._fields:
@@ -151,7 +150,7 @@ class Value:
         lines = textwrap.indent("".join(f"{argument},\n" for argument in arguments), "    ")
         return f"{type(self).__name__}(\n{lines})"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Without what is only cached."""
         state = {field.name: getattr(self, field.name) for field in self._fields}
         state["_stated"] = self._stated
@@ -177,7 +176,7 @@ def _explaining(construct: Callable[..., None]) -> Callable[..., None]:
     """Python's own error for a wrong argument would name a base class, and no repair."""
 
     @functools.wraps(construct)
-    def init(self: Value, *args: PyTree, **kwargs: Any) -> None:
+    def init(self: Value, *args: object, **kwargs: object) -> None:
         vars(self)["_stated"] = self._keywords.intersection(kwargs)
         try:
             construct(self, *args, **kwargs)
@@ -188,7 +187,9 @@ def _explaining(construct: Callable[..., None]) -> Callable[..., None]:
     return init
 
 
-def _check_arguments(kind: type, construct: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def _check_arguments(
+    kind: type, construct: Callable[..., None], args: tuple[object, ...], kwargs: dict[str, object]
+) -> None:
     signature = inspect.signature(construct, annotation_format=annotationlib.Format.FORWARDREF)
     try:
         signature.bind(None, *args, **kwargs)
@@ -199,7 +200,7 @@ def _check_arguments(kind: type, construct: Any, args: Any, kwargs: dict[str, An
         raise TypeError(f"{kind.__name__}: {error}; {repair}") from None
 
 
-def _normalised(value: object, field: dataclasses.Field[Any]) -> Any:
+def _normalised(value: object, field: dataclasses.Field[object]) -> object:
     if check := field.metadata.get("check"):
         return check(value, field.name)
     if isinstance(value, np.generic):
@@ -247,16 +248,16 @@ class Statics:
         return repr(self.values)
 
 
-def _flatten(value: Value) -> tuple[list[Any], Statics]:
+def _flatten(value: Value) -> tuple[list[object], Statics]:
     return [getattr(value, name) for name in value._leaf_names], value._statics
 
 
-def _flatten_with_keys(value: Value) -> tuple[list[tuple[Any, Any]], Statics]:
+def _flatten_with_keys(value: Value) -> tuple[list[tuple[Hashable, object]], Statics]:
     leaves, statics = _flatten(value)
     return list(zip(map(jax.tree_util.GetAttrKey, value._leaf_names), leaves, strict=True)), statics
 
 
-def _unflatten(cls: type[Value], statics: Statics, leaves: Iterable[Any]) -> Value:
+def _unflatten(cls: type[Value], statics: Statics, leaves: Iterable[object]) -> Value:
     # No constructor runs: leaves may be tracers, axes, shardings or None.
     value = object.__new__(cls)
     names = (*cls._static_names, *cls._leaf_names)

@@ -8,7 +8,6 @@ from jaxnet_init.base.values import leaf, static
 from jaxnet_init.containers.merge import KINDS, Branch, as_merge, merge, run_branch
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
-from jaxnet_init.core.masks import Activations
 from jaxnet_init.core.spec import Layer, Spec, as_module
 from jaxnet_init.core.wiring import Signal, Through
 
@@ -34,7 +33,7 @@ class Bidirectional(Layer):
     def wire(self, x: Signal, through: Through) -> Signal:
         return Signal(KINDS[self.merge], [through(name, x) for name in self.parts()])
 
-    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         x, steps = masks.with_time(x, "the input")
 
         def flipped(array: jax.Array) -> jax.Array:

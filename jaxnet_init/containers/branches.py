@@ -5,7 +5,6 @@ from jaxnet_init.base.values import leaf, static
 from jaxnet_init.containers.children import as_layers, by_name
 from jaxnet_init.containers.merge import KINDS, Branch, as_merge, merge, run_branch
 from jaxnet_init.core.context import Context
-from jaxnet_init.core.masks import Activations
 from jaxnet_init.core.spec import Layer, Spec, as_module
 from jaxnet_init.core.wiring import Signal, Through
 
@@ -27,7 +26,7 @@ class Residual(Layer):
         shortcut = x if self.shortcut is None else through("shortcut", x)
         return Signal("residual", [shortcut, through("body", x)])
 
-    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         branches = {"shortcut": Branch(x, ctx.mask)}
         branches |= {name: run_branch(ctx, name, params, x) for name in self.parts()}
         return merge("add", branches, ctx, "pass a shortcut that gives the body's shape")
@@ -60,7 +59,7 @@ class Parallel(Layer):
     def wire(self, x: Signal, through: Through) -> Signal:
         return Signal(KINDS[self.merge], [through(name, x) for name in self.parts()])
 
-    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         branches = {name: run_branch(ctx, name, params, x) for name in self.parts()}
         return merge(self.merge, branches, ctx, "make the branches agree")
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
-from jaxnet_init.core.masks import Activations
 from jaxnet_init.core.wiring import Kind
 
 _MERGES: dict[str, Callable[[Sequence[jax.Array]], jax.Array]] = {
@@ -28,16 +28,16 @@ as_merge = checks.one_of(_MERGES)
 class Branch(NamedTuple):
     """A branch's output and its mask."""
 
-    output: Activations
+    output: PyTree
     mask: masks.Mask
 
 
-def run_branch(ctx: Context, name: str, params: object, x: object) -> Branch:
+def run_branch(ctx: Context, name: str, params: PyTree, x: PyTree) -> Branch:
     """Run the child called `name`."""
     return Branch(ctx.call(name, params, x), ctx.output_mask)
 
 
-def merge(how: str, branches: Mapping[str, Branch], ctx: Context, repair: str) -> Activations:
+def merge(how: str, branches: Mapping[str, Branch], ctx: Context, repair: str) -> PyTree:
     """Merge outputs array by array, and pass on as real what is real in all of them."""
     alike = slice(-1 if how == "concat" else None)
     if len({masks.form_of(branch.output, alike) for branch in branches.values()}) > 1:
@@ -57,9 +57,7 @@ def merge(how: str, branches: Mapping[str, Branch], ctx: Context, repair: str) -
     return merged if mask is ctx.mask else masks.blank_all(merged, mask)
 
 
-def _reconcile(
-    output: Activations, own: jax.Array, other: jax.Array
-) -> tuple[Activations, jax.Array]:
+def _reconcile(output: PyTree, own: jax.Array, other: jax.Array) -> tuple[PyTree, jax.Array]:
     """Line an output up with another branch's, and return it with the mask of both."""
     if not own.ndim == other.ndim == 2:
         return output, masks.both(own, other)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +79,7 @@ def _scan(
     more: Arrays,
     mask: masks.Mask,
     key: jax.Array | None,
-) -> tuple[Any, dict[str, jax.Array], dict[str, jax.Array]]:
+) -> tuple[PyTree, dict[str, jax.Array], dict[str, jax.Array]]:
     """The output, the mask if the layer changes it, and the stacked statistics."""
     leaves = (a if b is None else b for a, b in zip(fixed[1], traced, strict=True))
     spec = jax.tree.unflatten(fixed[0], leaves)
@@ -88,7 +87,7 @@ def _scan(
     node, arguments = walk(spec.layer, path), Arguments(*more.tree())
 
     @jax.jit
-    def step(carry: PyTree, each: PyTree) -> tuple[Any, dict[str, jax.Array]]:
+    def step(carry: PyTree, each: PyTree) -> tuple[PyTree, dict[str, jax.Array]]:
         (x, changed), (params, key) = carry, each
         ctx = Context(node, train, changed.get("new", mask), frozen=frozen, arguments=arguments)
         ctx = ctx.apart().with_key(key)
@@ -118,5 +117,5 @@ def _like(output: PyTree, x: PyTree) -> PyTree:
     return jax.tree.map(lambda array, wanted: array.astype(wanted.dtype), x, output)
 
 
-def _first_mask(mask: masks.Mask, like: Any) -> jax.Array:
+def _first_mask(mask: masks.Mask, like: jax.ShapeDtypeStruct) -> jax.Array:
     return masks.both(jnp.ones(like.shape, bool), mask)

@@ -1,10 +1,10 @@
 """From a spec and a key to arrays."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 from jax.sharding import Sharding
+from jax.typing import DTypeLike
 
 from jaxnet_init.base import shards
 from jaxnet_init.base.errors import listing, located
@@ -14,14 +14,18 @@ from jaxnet_init.core.node import Table
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.queries import resolve
-from jaxnet_init.core.selectors import by_selector, last_matches
+from jaxnet_init.core.selectors import BySelector, by_selector, last_matches
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.initializers.given import original
 from jaxnet_init.random.draws import draw_many
 from jaxnet_init.random.keys import Keys, as_key
 
+type Shardings = Sharding | jax.P | BySelector[Sharding | jax.P] | None
 
-def init(spec: Spec, key: jax.Array, *, dtype: Any = None, sharding: Any = None) -> Any:
+
+def init(
+    spec: Spec, key: jax.Array, *, dtype: DTypeLike | None = None, sharding: Shardings = None
+) -> PyTree:
     """Draw a spec's parameters.
 
     Each one depends only on `key`, its path and its own `Param`. The call works under `jit` and
@@ -46,7 +50,7 @@ def init(spec: Spec, key: jax.Array, *, dtype: Any = None, sharding: Any = None)
     return _draw_tree(outline, resolve(outline.params, dtype), key, sharding)
 
 
-def init_state(spec: Spec, *, sharding: Any = None) -> Any:
+def init_state(spec: Spec, *, sharding: Shardings = None) -> PyTree:
     """Make a spec's running statistics, as a tree apart so that no optimiser touches them."""
     outline = Outline(spec, "loaded")
     with own_transfers():
@@ -54,14 +58,16 @@ def init_state(spec: Spec, *, sharding: Any = None) -> Any:
     return _draw_tree(outline, resolve(outline.statistics, None), key, sharding)
 
 
-def _draw_tree(outline: Outline, table: Table, key: jax.Array, sharding: Sharding) -> PyTree:
+def _draw_tree(outline: Outline, table: Table, key: jax.Array, sharding: Shardings) -> PyTree:
     with located("init"):
         key = as_key(key)
         shardings = {} if sharding is None else _shardings(outline, table, sharding)
     return outline.nest(draw_table(table, key, shardings))
 
 
-def draw_table(table: Table, key: jax.Array, shardings: Mapping[str, Sharding]) -> dict[str, Any]:
+def draw_table(
+    table: Table, key: jax.Array, shardings: Mapping[str, Sharding]
+) -> dict[str, jax.Array]:
     """An array for each path of a table that leaves nothing open."""
     require_values(table)
     shardings = {at: own for at, p in table.items() if (own := p.placement)} | {**shardings}
@@ -106,7 +112,7 @@ def _check_param(param: Param, sharding: Sharding | None) -> None:
         shards.check_divides(sharding, param.shape)
 
 
-def _shardings(outline: Outline, table: Table, sharding: Sharding) -> dict[str, Sharding]:
+def _shardings(outline: Outline, table: Table, sharding: Shardings) -> dict[str, Sharding]:
     """A sharding for every path. What no selector matches is replicated."""
     if not isinstance(sharding, Mapping):
         return dict.fromkeys(table, shards.as_sharding(sharding, "sharding"))

@@ -5,22 +5,19 @@ is left is a mask over the batch alone.
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.types import PyTree
 
 type Mask = jax.Array | None
 
-# What one layer hands the next: an array, or any pytree of arrays. JAX has no type for those.
-type Activations = Any
 
-
-def as_mask(value: Any, x: Any) -> jax.Array:
+def as_mask(value: ArrayLike, x: PyTree) -> jax.Array:
     """Check the mask that comes with the input `x`."""
     mask = jnp.asarray(value)
     if not is_over_steps(mask, x):
@@ -66,7 +63,7 @@ def check_fit(mask: Mask, x: jax.Array) -> None:
         )
 
 
-def with_time(x: Activations, name: str) -> tuple[Activations, tuple[int, ...]]:
+def with_time(x: PyTree, name: str) -> tuple[PyTree, tuple[int, ...]]:
     """`x` with JAX's arrays, and the (batch, time) that they share.
 
     Each has to be (batch, time, ...) with features, or (batch, time) of token ids.
@@ -86,7 +83,7 @@ def with_time(x: Activations, name: str) -> tuple[Activations, tuple[int, ...]]:
     return x, steps
 
 
-def form_of(x: Activations, axes: slice = slice(None)) -> Hashable:
+def form_of(x: PyTree, axes: slice = slice(None)) -> Hashable:
     """A pytree's structure, and the sizes of these axes in each of its arrays."""
     leaves, structure = jax.tree.flatten(x)
     return structure, *(jnp.shape(leaf)[axes] for leaf in leaves)
@@ -120,14 +117,14 @@ def blank(x: jax.Array, mask: Mask, fill: float = 0) -> jax.Array:
     return x if mask is None else jnp.where(spread(mask, x), x, jnp.asarray(fill, x.dtype))
 
 
-def blank_all(x: Activations, mask: Mask) -> Activations:
+def blank_all(x: PyTree, mask: Mask) -> PyTree:
     """`blank` for each array of a pytree that the mask covers."""
     if mask is None:
         return x
     return jax.tree.map(lambda array: blank(array, mask) if covers(mask, array) else array, x)
 
 
-def defuse(x: Activations, mask: Mask) -> Activations:
+def defuse(x: PyTree, mask: Mask) -> PyTree:
     """An input whose padding cannot bring a NaN into the first layer's gradient.
 
     One of several arrays may have the mask's shape by chance, so there finite values stay.

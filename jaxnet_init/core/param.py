@@ -9,9 +9,10 @@ from jax.typing import DTypeLike
 
 from jaxnet_init import initializers
 from jaxnet_init.base import checks
+from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.types import Shape
 from jaxnet_init.base.values import Value, leaf, static
-from jaxnet_init.constraints import as_constraints
+from jaxnet_init.constraints import Constraint, as_constraints
 from jaxnet_init.initializers.protocol import Initializer, as_initializer
 from jaxnet_init.initializers.target import Target
 
@@ -81,9 +82,9 @@ class Param(Target):
     role: str = static(default="weight", check=checks.one_of(ROLES), kw_only=True)
     default_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
     frozen: bool = static(default=False, check=checks.flag, kw_only=True)
-    lr: Any = leaf(default=None, check=checks.non_negative, kw_only=True)
+    lr: Scalar | None = leaf(default=None, check=checks.non_negative, kw_only=True)
     decay: bool = static(default=True, check=checks.flag, kw_only=True)
-    constraints: tuple[Any, ...] = leaf(default=(), check=as_constraints, kw_only=True)
+    constraints: tuple[Constraint, ...] = leaf(default=(), check=as_constraints, kw_only=True)
     derived: tuple[Derivation, ...] = static(
         default=(), check=checks.one_or_several(_as_derivation), kw_only=True
     )

@@ -11,9 +11,9 @@ DEEPEST_NESTING = 100
 _COLLECTIONS = (dict, list, tuple, Mapping)  # the quick tests first
 
 
-def as_name(value: Any, name: str) -> str:
+def as_name(value: object, name: str) -> str:
     """Check one level of a path."""
-    if not checks.text(value, name) or "/" in value:
+    if not (text := checks.text(value, name)) or "/" in text:
         raise ValueError(
             f"{name} is {value!r}; use a non-empty name without '/', which joins paths"
         )
@@ -69,7 +69,7 @@ def items_of(collection: Any) -> dict[str, Any]:
     return {name: collection[name] for name in sorted(names)}
 
 
-def rebuild(collection: object, items: Sequence[Any]) -> Any:
+def rebuild(collection: object, items: Sequence[object]) -> Any:
     """A collection like this one, with new items in the order of `items_of`."""
     if isinstance(collection, Mapping):
         return dict(zip(sorted(collection), items, strict=True))

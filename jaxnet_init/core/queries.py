@@ -1,6 +1,6 @@
 """Questions about a spec. None of them allocates an array."""
 
-from typing import Any
+from jax.typing import DTypeLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import suggest
@@ -10,7 +10,7 @@ from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.spec import Spec
 
 
-def describe(spec: Spec, *, dtype: Any = None) -> dict[str, Param]:
+def describe(spec: Spec, *, dtype: DTypeLike | None = None) -> dict[str, Param]:
     """Return `{path: Param}` in declaration order, as `init` with this `dtype` would draw them.
 
     >>> kernel = jx.describe(jx.Sequential(jx.Dense(4, 2)))["dense_0/kernel"]
@@ -20,7 +20,7 @@ def describe(spec: Spec, *, dtype: Any = None) -> dict[str, Param]:
     return resolve(Outline(spec, "named").params, dtype)
 
 
-def resolve(table: Table, dtype: Any) -> Table:
+def resolve(table: Table, dtype: DTypeLike | None) -> Table:
     """Fill in what the table's Params leave open."""
     dtype = checks.optional(checks.dtype)(dtype, "dtype")
     return {path: param.resolved(dtype) for path, param in table.items()}

@@ -1,7 +1,6 @@
 """Choosing parameters by path, role and layer."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import suggest
@@ -9,6 +8,10 @@ from jaxnet_init.base.values import Value, static
 from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.node import Node, ParamInLayer
 from jaxnet_init.core.param import ROLES, Param
+
+type _Condition[T] = T | tuple[T, ...] | None
+# A mapping is invariant in its keys, so each kind of key is listed.
+type BySelector[T] = Mapping[str, T] | Mapping[select, T] | Mapping[str | select, T]
 
 
 def _one_or_more(check: checks.Check) -> checks.Check:
@@ -38,9 +41,9 @@ class select(Value):
     [lecun_normal(), ones, ones, zeros]
     """
 
-    path: Any = static(default=None, check=_one_or_more(checks.text))
-    role: Any = static(default=None, check=_one_or_more(checks.one_of(ROLES)))
-    layer: Any = static(default=None, check=_one_or_more(_as_layer_class))
+    path: _Condition[str] = static(default=None, check=_one_or_more(checks.text))
+    role: _Condition[str] = static(default=None, check=_one_or_more(checks.one_of(ROLES)))
+    layer: _Condition[type] = static(default=None, check=_one_or_more(_as_layer_class))
 
     def _named(self, paths: Paths) -> list[str]:
         """The paths that `path` covers, whatever their role and layer."""

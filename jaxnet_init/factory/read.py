@@ -19,7 +19,7 @@ _DEEPEST = 2 * DEEPEST_NESTING + 10
 _MOST_VALUES = 1_000_000
 
 
-def from_config(config: Mapping[str, Any]) -> Spec:
+def from_config(config: Mapping[str, object]) -> Spec:
     """Build what `to_config` wrote, or a config written by hand.
 
     `user_type`, if present, beats `type`. Fields with defaults and `format_version` may be left
@@ -58,7 +58,7 @@ def _check_size(config: Any) -> None:
 
 
 def _read(data: object, place: str, entries: Mapping[str, Any]) -> Any:
-    def read(data: object, step: str) -> Any:
+    def read(data: object, step: str) -> object:
         return _read(data, place + step, entries)
 
     if data is None or isinstance(data, bool | int | float | str):
@@ -115,7 +115,7 @@ def _read_field(
     return spelling.as_meant(data, field, named)
 
 
-def _split(data: object, entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+def _split(data: object, entries: Mapping[str, object]) -> tuple[str, dict[str, object]]:
     """A node's type and its fields."""
     if not isinstance(data, Mapping):
         raise TypeError(f"{checks.brief(data)} is not JSON data; write it with jx.to_config")
@@ -147,7 +147,7 @@ def _check_fields(
         raise ValueError(f"{kind} lacks {listing(missing)}; add what is missing")
 
 
-def _items(kind: str, fields: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+def _items(kind: str, fields: Mapping[str, object]) -> list[tuple[int | str, object]]:
     """A plain collection's items, with their keys or indices."""
     items = fields["items"]
     if isinstance(items, Mapping) and kind == "dict":
@@ -162,5 +162,5 @@ def _items(kind: str, fields: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     return list(items)
 
 
-def _is_required(field: dataclasses.Field[Any]) -> bool:
+def _is_required(field: dataclasses.Field[object]) -> bool:
     return field.default is field.default_factory is dataclasses.MISSING

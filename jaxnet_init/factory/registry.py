@@ -24,10 +24,10 @@ _ABSTRACT = ("Layer", "Wrapper", "Initializer", "Constraint", "presets.Preset", 
 
 _registered: dict[str, Any] = {}
 # A class that was redefined keeps its name here, so that older instances can still be written.
-_registered_names: dict[Any, str] = {}
+_registered_names: dict[object, str] = {}
 
 
-def register[Entry: Callable[..., Any]](name: str) -> Callable[[Entry], Entry]:
+def register[Entry: Callable[..., object]](name: str) -> Callable[[Entry], Entry]:
     """Return a decorator that lets `to_config` and `from_config` use a class or a function.
 
     The class is a layer, a wrapper, an initializer or a constraint. The function stands where a
@@ -66,7 +66,7 @@ def entries() -> dict[str, Any]:
     return _built_in() | _registered
 
 
-def names() -> dict[Any, str]:
+def names() -> dict[object, str]:
     """The name that each entry is written under: of two built-in ones, the first."""
     return {entry: name for name, entry in reversed(_built_in().items())} | _registered_names
 

@@ -58,8 +58,8 @@ class _Writer:
             return {"type": self.names[value]}
         raise ValueError(f"{path or 'the spec'}: {_refusal(value)}")
 
-    def _write_fields(self, value: Value, path: str) -> dict[str, Any]:
-        config = {"type": self.names[type(value)]}
+    def _write_fields(self, value: Value, path: str) -> dict[str, object]:
+        config: dict[str, object] = {"type": self.names[type(value)]}
         for field in value._fields:
             item = getattr(value, field.name)
             if isinstance(item, np.dtype) and field.metadata.get("check") is checks.dtype:
@@ -68,7 +68,7 @@ class _Writer:
                 config[field.name] = self._write_field(value, field.name, item, path)
         return config
 
-    def _write_field(self, owner: Value, name: str, item: object, path: str) -> Any:
+    def _write_field(self, owner: Value, name: str, item: object, path: str) -> object:
         """Write a field under the path that parameters inside it have."""
         if isinstance(owner, Wrapper) and name == "layer":
             return self.write(item, path)

@@ -4,14 +4,15 @@ A Threefry key is held as one `uint64`, so that arrays of keys move like any oth
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import EllipsisType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxnet_init.base.types import PyTree
+from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.graph.jaxprs import Op, Var
 from jaxnet_init.random.keys import is_counter_based
 from jaxnet_init.random.threefry import threefry
@@ -33,7 +34,7 @@ def fits_numpy(var: Var) -> bool:
     return (isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0) or dtype == _KEY
 
 
-def to_numpy(value: Any, var: Var) -> np.ndarray:
+def to_numpy(value: ArrayLike, var: Var) -> np.ndarray:
     """The value of a variable that `fits_numpy`."""
     if var.is_key:
         return _wrap(np.asarray(jax.random.key_data(value)))
@@ -100,7 +101,7 @@ def _halves(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (keys >> np.uint64(32)).astype(np.uint32), keys.astype(np.uint32)
 
 
-def _join(high: Any, low: Any) -> np.ndarray:
+def _join(high: np.ndarray, low: np.ndarray) -> np.ndarray:
     return (high.astype(np.uint64) << np.uint64(32)) | low.astype(np.uint64)
 
 
@@ -123,14 +124,14 @@ def _seed(_: object, seed: np.ndarray) -> np.ndarray:
     return (seed if seed.itemsize == 8 else seed.astype(np.uint32)).astype(np.uint64)
 
 
-def _broadcast(array: np.ndarray, shape: Any, kept: Any) -> np.ndarray:
+def _broadcast(array: np.ndarray, shape: Shape, kept: Sequence[int]) -> np.ndarray:
     new = [axis for axis in range(len(shape)) if axis not in kept]
     return np.broadcast_to(np.expand_dims(array, new), shape)
 
 
 def _slice(params: PyTree, array: np.ndarray) -> np.ndarray:
     steps = params["strides"] or (1,) * array.ndim
-    index: Any = (
+    index: tuple[slice | EllipsisType, ...] = (
         *map(slice, params["start_indices"], params["limit_indices"], steps, strict=True),
         ...,
     )
@@ -146,7 +147,7 @@ def _iota(params: PyTree) -> np.ndarray:
     return _broadcast(np.arange(shape[axis]).astype(params["dtype"]), shape, [axis])
 
 
-_LAYOUTS: dict[str, Callable[..., Any]] = {
+_LAYOUTS: dict[str, Callable[..., np.ndarray | list[np.ndarray]]] = {
     **dict.fromkeys(("copy", "device_put", "random_clone", "stop_gradient"), lambda _, *x: list(x)),
     "broadcast_in_dim": lambda p, x: _broadcast(x, p["shape"], p["broadcast_dimensions"]),
     "concatenate": lambda p, *xs: np.concatenate(xs, p["dimension"]),
@@ -165,7 +166,7 @@ _LAYOUTS: dict[str, Callable[..., Any]] = {
     "random_wrap": lambda _, data: _wrap(data),
     "threefry2x32": lambda _, *words: list(threefry(*np.broadcast_arrays(*words))),
 }
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "convert_element_type": np.asarray,
     "div": np.divide,

@@ -1,19 +1,20 @@
 """Constants. None of these looks at its key."""
 
-from typing import Any
-
 import jax
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.host import copy_into, numpy_for
+from jaxnet_init.base.types import Array
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.initializers.protocol import Initializer, elementwise
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.random.draws import Draw
 
 
-def _as_constant(value: object, name: str) -> Any:
+def _as_constant(value: object, name: str) -> complex | Array:
     array = checks.numbers(value, name)
     if isinstance(array, jax.Array) and (array.ndim or isinstance(array, jax.core.Tracer)):
         return array
@@ -27,8 +28,8 @@ class constant(Initializer):
     Array([0.5, 0.5], dtype=float32)
     """
 
-    value: Any = leaf(check=_as_constant)
-    dtype: Any = static(default=None, check=checks.dtype)
+    value: ArrayLike = leaf(check=_as_constant)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
 
     def plan(self, target: Target) -> Draw:
         if not isinstance(self.value, jax.Array):  # refuse an overflow
@@ -36,7 +37,7 @@ class constant(Initializer):
         return elementwise(target, None, self.value)
 
 
-def _as_values(value: object, name: str) -> tuple[Any, ...]:
+def _as_values(value: object, name: str) -> tuple[Scalar, ...]:
     if not isinstance(value, tuple | list) or not value:
         raise TypeError(f"{name} is {checks.brief(value)}; pass a tuple of numbers")
     return tuple(checks.finite(item, f"an item of {name}") for item in value)
@@ -50,7 +51,7 @@ class per_gate(Initializer):
     [0.0, 0.0, 3.0, 3.0, 0.0, 0.0]
     """
 
-    values: tuple[Any, ...] = leaf(check=_as_values)
+    values: tuple[Scalar, ...] = leaf(check=_as_values)
 
     def plan(self, target: Target) -> Draw:
         gates, width = len(self.values), target.shape[-1] if target.shape else 1

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +89,7 @@ class truncated_normal(Initializer):
     """
 
     stddev: Scalar = leaf(default=1e-2, check=_stddev)
-    dtype: Any = static(default=None, check=checks.dtype)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
     lower: float = static(default=-2.0, check=_bound)
     upper: float = static(default=2.0, check=_bound)
     mean: Scalar = leaf(default=0.0, check=_location, kw_only=True)

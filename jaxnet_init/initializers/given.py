@@ -14,6 +14,7 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.host import copy_into, home_of, host_buffer, host_copy, on_host
 from jaxnet_init.base.runtime import is_eager
 from jaxnet_init.base.shards import place
+from jaxnet_init.base.types import Array
 from jaxnet_init.base.values import HeldFunction, leaf
 from jaxnet_init.initializers.protocol import Initializer
 from jaxnet_init.initializers.target import Target
@@ -97,7 +98,7 @@ def _kind(dtype: np.dtype) -> int:
     return [jnp.issubdtype(dtype, kind) for kind in kinds].index(True)
 
 
-def _as_source(value: object, name: str) -> Any:
+def _as_source(value: object, name: str) -> HeldFunction | Array:
     if isinstance(value, HeldFunction):
         return value
     return HeldFunction(value) if callable(value) else checks.numbers(value, name)

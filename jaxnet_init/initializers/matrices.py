@@ -1,7 +1,6 @@
 """Initializers that shape a kernel as a whole, one group, gate and slice at a time."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,10 @@ from jax.typing import DTypeLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.types import Shape
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.initializers.protocol import Compiled, elementwise, is_complex, require_floats
-from jaxnet_init.initializers.target import Shape, Target
+from jaxnet_init.initializers.target import Target
 from jaxnet_init.random import distributions
 from jaxnet_init.random.keys import is_typed
 from jaxnet_init.random.whole import map_uniform
@@ -122,7 +122,7 @@ class sparse(Compiled):
 
     sparsity: Scalar = leaf(check=checks.probability)
     stddev: Scalar = leaf(default=1e-2, check=checks.non_negative)
-    dtype: Any = static(default=None, check=checks.dtype)
+    dtype: DTypeLike | None = static(default=None, check=checks.dtype)
 
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
         elementwise(target, distributions.normal, self.stddev, 0.0)  # refuse an overflow
@@ -148,7 +148,7 @@ def _choose_rows(key: jax.Array, shape: Shape, fraction: Scalar) -> jax.Array:
     # A product that rounding left just above a whole number means that number.
     count = jnp.ceil(jnp.asarray(fraction, jnp.float32) * (rows * (1 - 3e-7)))
 
-    def choose(wanted: jax.Array, row: Any) -> tuple[jax.Array, jax.Array]:
+    def choose(wanted: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         u, rows_left = row
         chosen = u * rows_left < wanted
         return wanted - chosen.astype(wanted.dtype), chosen

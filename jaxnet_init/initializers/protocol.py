@@ -4,12 +4,13 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxnet_init.base import checks, shards
 from jaxnet_init.base.runtime import own_transfers, vector_jit, working_dtype
@@ -37,16 +38,21 @@ class Initializer(Value):
     """
 
     def __call__(
-        self, key: jax.Array, shape: Sequence[int], dtype: Any = None, out_sharding: Any = None
+        self,
+        key: jax.Array,
+        shape: Sequence[int],
+        dtype: DTypeLike | None = None,
+        out_sharding: Sharding | jax.P | None = None,
     ) -> jax.Array:
         """Make one array. `dtype` defaults to the initializer's own, then to JAX's float type."""
         wanted = checks.dtype(self.dtype_for(dtype, float), "dtype")
         available = jax.dtypes.canonicalize_dtype(wanted)
         if available != wanted:
             warnings.warn(f"{wanted} needs jax_enable_x64; using {available}", stacklevel=2)
-        return self.fill(key, _by_shape(checks.shape(shape, "shape"), available), out_sharding)
+        target = _by_shape(checks.shape(shape, "shape"), available)
+        return self.fill(key, target, cast("Sharding | None", out_sharding))
 
-    def dtype_for(self, requested: Any, default: object) -> Any:
+    def dtype_for(self, requested: DTypeLike | None, default: DTypeLike) -> DTypeLike:
         """The caller's dtype, else this initializer's own, else `default`."""
         choices = (requested, getattr(self, "dtype", None))
         return next((dtype for dtype in choices if dtype is not None), default)
@@ -126,7 +132,7 @@ def as_initializer(value: object, name: str) -> Initializer:
     raise TypeError(f"{name} is {checks.brief(value)}; pass {repair}")
 
 
-def elementwise(target: Target, distribution: Distribution | None, *args: Any) -> Draw:
+def elementwise(target: Target, distribution: Distribution | None, *args: ArrayLike) -> Draw:
     """Plan `distribution(u, *args)` for each element, or the constant `args[0]`."""
     for arg in args:
         if not (shape := getattr(arg, "shape", ())):
@@ -200,6 +206,6 @@ def _one_slice(target: Target) -> Target:
     return target._unchecked(shape=target.slice_shape, stacked=0, dtype=working_dtype(target.dtype))
 
 
-def _slice_keys(key: jax.Array, target: Target) -> Any:
+def _slice_keys(key: jax.Array, target: Target) -> jax.Array | list[jax.Array]:
     slices = math.prod(target.shape[: target.stacked])
     return jax.random.split(key, slices) if target.stacked else [key]

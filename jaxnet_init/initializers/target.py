@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.types import Shape
 from jaxnet_init.base.values import Value, static
-
-type Shape = tuple[int, ...]
 
 _MOST_BITS = 56  # past this, a count of bytes could overflow
 

@@ -10,9 +10,10 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.types import Shape
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.initializers.protocol import Initializer, elementwise, is_complex, require_floats
-from jaxnet_init.initializers.target import Shape, Target
+from jaxnet_init.initializers.target import Target
 from jaxnet_init.random import distributions
 from jaxnet_init.random.draws import Draw
 

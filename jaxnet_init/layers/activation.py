@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +17,13 @@ from jaxnet_init.initializers import constant
 from jaxnet_init.initializers.protocol import Initializer, InitializerLike, as_initializer
 from jaxnet_init.layers.features import per_feature, with_width
 
-type Activate = str | Callable[..., Any]
+type Activate = str | Callable[..., jax.Array]
 
 _FROM_JAX = (
     "celu elu gelu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu log_sigmoid "
     "log_softmax mish relu relu6 selu sigmoid silu soft_sign softmax softplus squareplus swish tanh"
 )
-ACTIVATIONS: dict[str, Callable[..., Any]] = {
+ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     **{name: getattr(jax.nn, name) for name in _FROM_JAX.split()},
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
+from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.wiring import Signal, Through
 from jaxnet_init.layers.affine import Affine, affine
 from jaxnet_init.layers.features import as_sequence, promoted
@@ -52,7 +52,7 @@ class MultiHeadAttention(Affine):
     def may_draw(self) -> bool:
         return self.dropout_rate is not None or super().may_draw
 
-    def parts(self) -> dict[str, Any]:
+    def parts(self) -> dict[str, Spec]:
         heads = (self.num_heads, self.features // self.num_heads)
         split = self._kernel_and_bias((self.features, *heads), in_axes=0, out_axes=(1, 2))
         join: dict[str, Param] = self._kernel_and_bias((*heads, self.features), in_axes=(0, 1))

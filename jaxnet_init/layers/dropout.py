@@ -1,9 +1,9 @@
 """Dropout and noise as layers. Each draws with `key_for(key, path)`, and only in training."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
+from jax.typing import ArrayLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
@@ -22,7 +22,7 @@ class _Noise(Layer):
     broadcast_dims: tuple[int, ...] = static(default=(), check=checks.integers, kw_only=True)
 
     def _run(
-        self, function: Callable[..., jax.Array], ctx: Context, *args: PyTree, **options: Any
+        self, function: Callable[..., jax.Array], ctx: Context, *args: ArrayLike, **options: object
     ) -> jax.Array:
         key = ctx.key() if ctx.train else None
         return function(key, *args, train=ctx.train, broadcast_dims=self.broadcast_dims, **options)

@@ -33,7 +33,7 @@ class Norm(Layer):
     def parts(self) -> dict[str, Param]:
         return {"scale": self._vector("scale", self.scale_init)} if self.use_scale else {}
 
-    def _vector(self, role: str, init: Any = None, **settings: Any) -> Param:
+    def _vector(self, role: str, init: InitializerLike | None = None, **settings: Any) -> Param:
         return Param((self.features,), init, role=role, **settings)
 
     def _input(self, x: PyTree) -> jax.Array:

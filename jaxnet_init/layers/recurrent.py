@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +63,7 @@ class Recurrent(Affine):
         raise NotImplementedError
 
     @staticmethod
-    def _feed(params: PyTree, x: jax.Array) -> tuple[jax.Array, Any]:
+    def _feed(params: PyTree, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         """Split `x @ kernel + bias` into what adds to the gates and what is kept aside."""
         return affine(x, params["kernel"], params.get("bias")), None
 
@@ -150,7 +150,7 @@ class GRU(Recurrent):
         return (new + sigmoid(update) * (state[0] - new),)
 
     @staticmethod
-    def _feed(params: PyTree, x: jax.Array) -> tuple[jax.Array, Any]:
+    def _feed(params: PyTree, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         inputs, _ = Recurrent._feed(params, x)
         # The input's share of n stays outside the reset gate, and the recurrent bias goes inside.
         gates, aside = jnp.split(inputs, [2 * inputs.shape[-1] // 3], axis=-1)

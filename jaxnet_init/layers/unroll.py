@@ -23,7 +23,7 @@ _LARGEST_THIN_BATCH, _SMALLEST_WIDE_KERNEL = 15, 2**10
 class Cell(NamedTuple):
     """`feed(params, x)` gives what adds to `h @ recurrent_kernel`, and what `step` takes aside."""
 
-    feed: Callable[[Any, jax.Array], tuple[jax.Array, Any]]
+    feed: Callable[[PyTree, jax.Array], tuple[jax.Array, jax.Array | None]]
     step: Callable[[State, jax.Array, Any], State]
     states: int
 

@@ -1,7 +1,6 @@
 """Masks and normals with JAX's numbers, shaped and sharded like the array they perturb."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.types import Shape
 from jaxnet_init.random.distributions import normal, normals_follow_uniforms
 from jaxnet_init.random.whole import if_split, map_uniform
 
@@ -27,7 +27,7 @@ def keep_or_fill(
 
 @keep_or_fill.defjvp
 def _keep_or_fill_jvp(
-    shared_axes: tuple[int, ...], primals: tuple[Any, ...], tangents: tuple[Any, ...]
+    shared_axes: tuple[int, ...], primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     # The ordinary derivative. It is spelled out because here the mask has two readers, and storing
     # it is cheaper, to run and to compile, than hashing twice.
@@ -64,7 +64,7 @@ def _mask(
     return map_uniform(lambda u: u < keep_prob, key, shape, dtype, sharding, reused=reused)
 
 
-def _layout(shared_axes: tuple[int, ...], x: jax.Array) -> tuple[tuple[int, ...], Any]:
+def _layout(shared_axes: tuple[int, ...], x: jax.Array) -> tuple[Shape, jax.NamedSharding]:
     """The shape and the sharding of the draw."""
     shape = tuple(1 if axis in shared_axes else size for axis, size in enumerate(x.shape))
     sharding = jax.typeof(x).sharding

@@ -1,9 +1,10 @@
 """The conventions that every dropout function shares."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
+from jax.typing import ArrayLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
@@ -13,12 +14,12 @@ from jaxnet_init.random.keys import as_key
 
 def perturb(
     program: Callable[..., jax.Array],
-    key: Any,
-    x: Any,
+    key: jax.Array | None,
+    x: ArrayLike,
     amount: Scalar,
-    train: Any,
-    broadcast_dims: Any,
-    *settings: Any,
+    train: bool,
+    broadcast_dims: int | Sequence[int],
+    *settings: object,
 ) -> jax.Array:
     """Check the arguments, then run `program(key, x, amount, shared axes, *settings)` if need be.
 
@@ -31,7 +32,7 @@ def perturb(
         shared_axes = checks.axes_of(x.shape, broadcast_dims, "broadcast_dims")
     if not checks.flag(train, "train"):
         return x
-    key = as_key(key)
+    key = as_key(cast(jax.Array, key))
     if isinstance(amount, float) and amount == 0:
         return x
     return program(key, x, device_scalar(amount, working_dtype(x.dtype)), shared_axes, *settings)

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet_init import initializers
+from jaxnet_init.base.types import Shape
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.initializers import constant, normal, uniform, variance_scaling, zeros
 from jaxnet_init.initializers.protocol import Compiled, Initializer
 from jaxnet_init.initializers.schemes import as_dl4j_name
-from jaxnet_init.initializers.target import Shape, Target
+from jaxnet_init.initializers.target import Target
 from jaxnet_init.layers.activation import PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import Conv, ConvTranspose

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +42,7 @@ def edge_of_chaos(activation: Activate, variance: float) -> tuple[float, float]:
     return 1 / math.sqrt(slopes), math.sqrt(left * variance) if left > rounding else 0.0
 
 
-def _mean_square(function: Callable[[Any], Any], variance: float) -> tuple[float, float]:
+def _mean_square(function: Callable[..., jax.Array], variance: float) -> tuple[float, float]:
     """E[function(z)²] for z from N(0, variance), and a bound on its relative rounding error."""
     points, weights = _rule()
     # In float64, since a deep network's critical bias is a small difference.

@@ -8,20 +8,22 @@ from jaxnet_init.base.errors import located
 from jaxnet_init.base.values import leaf
 from jaxnet_init.core.node import Node, ParamInLayer
 from jaxnet_init.core.outline import walk
-from jaxnet_init.core.selectors import by_selector, last_matches, shown
+from jaxnet_init.core.selectors import BySelector, by_selector, last_matches, shown
 from jaxnet_init.core.spec import Wrapper
 from jaxnet_init.core.spec_wiring import wiring_of
 from jaxnet_init.initializers.given import Given
-from jaxnet_init.initializers.protocol import Initializer, as_initializer
+from jaxnet_init.initializers.protocol import Initializer, InitializerLike, as_initializer
 from jaxnet_init.presets.protocol import Chooser, Preset
 
+type Rules = Preset | BySelector[InitializerLike | Preset]
 
-def _as_choice(value: object, name: str) -> Any:
+
+def _as_choice(value: object, name: str) -> Preset | Initializer:
     checks.not_uncalled(value, name, Preset)
     return value if isinstance(value, Preset) else as_initializer(value, name)
 
 
-def as_rules(value: object, name: str) -> Any:
+def as_rules(value: object, name: str) -> object:
     """Check a preset, or `{selector: initializer or preset}`."""
     if isinstance(value, Preset | type):
         return _as_choice(value, name)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxnet_init.base.checks import Scalar
+
 Array = jax.Array
 
 # Minimax rational fits, lowest power first, of z / x where x = erf(z / √2). Both are within float32
@@ -59,7 +61,7 @@ def exact_standard_normal(u: Array) -> Array:
     return math.sqrt(2) * lax.erf_inv(_open_interval(u))
 
 
-def truncated_normal(u: Array, stddev: Array, mean: Array, lower: Any, upper: Any) -> Array:
+def truncated_normal(u: Array, stddev: Array, mean: Array, lower: Scalar, upper: Scalar) -> Array:
     """A standard normal cut to (lower, upper), then scaled and shifted."""
     lower, upper = jnp.asarray(lower, u.dtype), jnp.asarray(upper, u.dtype)
     low, high = lax.erf(lower / math.sqrt(2)), lax.erf(upper / math.sqrt(2))
@@ -84,7 +86,7 @@ def two_sigma_normal(u: Array, stddev: Array, mean: Array) -> Array:
 _FARTHEST = 5.42
 
 # From a distribution's arguments, the largest size that its values can have.
-REACH: dict[Callable[..., Array], Callable[..., Any]] = {
+REACH: dict[Callable[..., Array], Callable[..., float | np.ndarray]] = {
     uniform: lambda width, low: np.maximum(abs(low), abs(low + width)),
     symmetric_uniform: abs,
     normal: lambda stddev, mean: _FARTHEST * abs(stddev) + abs(mean),
@@ -114,7 +116,7 @@ def _rational(fit: tuple[Sequence[float], Sequence[float]], t: Array) -> Array:
     return _polynomial(fit[0], t) / _polynomial(fit[1], t)
 
 
-def _polynomial(coefficients: Sequence[float], t: Array) -> Any:
+def _polynomial(coefficients: Sequence[float], t: Array) -> Array:
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * t + coefficient

@@ -12,6 +12,7 @@ from jax.extend.random import threefry_2x32
 from jaxnet_init.base.checks import brief
 from jaxnet_init.base.host import home_of, on_host
 from jaxnet_init.base.runtime import is_eager
+from jaxnet_init.base.types import Array
 from jaxnet_init.random.threefry import threefry
 
 _THREEFRY = "threefry2x32"
@@ -38,7 +39,7 @@ def as_key(key: jax.Array) -> jax.Array:
     return key
 
 
-def is_counter_based(impl: Any) -> bool:
+def is_counter_based(impl: object) -> bool:
     """Whether element i of a draw is Threefry of the counter i, as every fast route assumes."""
     return impl == _THREEFRY and bool(jax.threefry_partitionable.value)
 
@@ -47,12 +48,12 @@ def is_counter_based(impl: Any) -> bool:
 class Keys:
     """A batch of keys as rows of words: in NumPy when on the host, else in JAX."""
 
-    words: Any
+    words: Array
     impl: Any
     device: jax.Device | None = None
 
     @classmethod
-    def of(cls, key: Any) -> Self:
+    def of(cls, key: jax.Array) -> Self:
         """The batch that holds only `key`."""
         key = as_key(key)
         words, impl = jax.random.key_data(key), jax.random.key_impl(key)
@@ -61,13 +62,13 @@ class Keys:
         return cls(words[None], impl)
 
     @classmethod
-    def for_paths(cls, key: Any, paths: Sequence[str]) -> Self:
+    def for_paths(cls, key: jax.Array, paths: Sequence[str]) -> Self:
         """`key_for` of every path, in one pass."""
         root = cls.of(key)
         joined = b"".join(hashlib.sha256(path.encode()).digest()[:8] for path in paths)
         digests = np.frombuffer(joined, ">u4").astype(np.uint32).reshape(-1, 2)
         if root.on_host:
-            words: Any = np.stack(threefry(*root.words.T, *digests.T), axis=1)
+            words: Array = np.stack(threefry(*root.words.T, *digests.T), axis=1)
         elif root.impl == _THREEFRY:
             # XLA would copy an unrolled hash into every draw that uses one of these keys.
             words = threefry_2x32(root.words[0], digests.T).T
@@ -94,7 +95,7 @@ class Keys:
         return jax.random.wrap_key_data(words, impl=self.impl)
 
 
-def _fold_twice(key: jax.Array, digest: Any) -> jax.Array:
+def _fold_twice(key: jax.Array, digest: Array) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(key, digest[0]), digest[1])
 
 

@@ -9,7 +9,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,11 +16,11 @@ from jax import lax
 
 from jaxnet_init.base.host import host_buffer, paging_in
 from jaxnet_init.base.runtime import vector_jit
+from jaxnet_init.base.types import Array, Shape
 from jaxnet_init.random.keys import Keys
 from jaxnet_init.random.threefry import unit_floats
 from jaxnet_init.random.whole import materialised
 
-type Shape = tuple[int, ...]
 type Distribution = Callable[..., jax.Array]
 
 # A power of two, so that no row straddles a carry into the counter's high word.
@@ -83,7 +82,7 @@ def fill_in_tiles(
 
 @vector_jit("distribution", "shapes", "dtype")
 def draw_together(
-    distribution: Distribution, words: Any, args: Any, shapes: tuple[Shape, ...], dtype: np.dtype
+    distribution: Distribution, words: Array, args: Array, shapes: Sequence[Shape], dtype: np.dtype
 ) -> list[jax.Array]:
     """`draw_in_tiles` for a trace or an accelerator: a single tile, sliced into the arrays."""
     owners, starts = _layout(shapes)
@@ -97,19 +96,21 @@ def draw_together(
 
 
 @vector_jit("distribution", "dtype")
-def _rows(distribution: Distribution, words: Any, starts: Any, args: Any, dtype: np.dtype) -> Any:
+def _rows(
+    distribution: Distribution, words: Array, starts: Array, args: Array, dtype: np.dtype
+) -> jax.Array:
     """One row of values for each row of key words, first counter and scalars."""
     u = unit_floats(*row_counters(words, starts), args.dtype)
     return distribution(u, *_columns(args)).astype(dtype)
 
 
-def row_counters(words: jax.Array, starts: jax.Array) -> tuple[Any, Any, Any, Any]:
+def row_counters(words: Array, starts: Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """The arguments of `threefry` for each element of these rows."""
     (key0, key1), (high, low) = _columns(words), _columns(starts)
     return key0, key1, high, low + lax.broadcasted_iota(np.uint32, (len(words), ROW), 1)
 
 
-def _columns(table: jax.Array) -> Sequence[jax.Array]:
+def _columns(table: Array) -> Sequence[jax.Array]:
     return lax.split(table, [1] * table.shape[1], axis=1)
 
 

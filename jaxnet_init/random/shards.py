@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
 
 from jaxnet_init.base.runtime import vector_jit, working_dtype
-from jaxnet_init.random.rows import Distribution, Shape
+from jaxnet_init.base.types import Shape
+from jaxnet_init.random.rows import Distribution
 from jaxnet_init.random.threefry import counters, unit_floats
 
 
@@ -19,7 +21,7 @@ from jaxnet_init.random.threefry import counters, unit_floats
 def draw_in_shards(
     words: Any,
     distribution: Distribution | None,
-    args: tuple[Any, ...],
+    args: tuple[ArrayLike, ...],
     shape: Shape,
     dtype: np.dtype,
     sharding: NamedSharding,
@@ -39,7 +41,7 @@ def draw_in_shards(
     return each(words, *(jnp.asarray(arg, working) for arg in args))
 
 
-def _counters(shape: Shape, local: Shape, spec: jax.P) -> tuple[Any, jax.Array]:
+def _counters(shape: Shape, local: Shape, spec: jax.P) -> tuple[jax.Array | np.uint32, jax.Array]:
     """The high and low words of the counters in this device's share."""
     is_huge = math.prod(shape) >= 2**32
     kind = np.uint64 if is_huge else np.uint32

@@ -5,18 +5,21 @@ straight through, they give the same bits and fuse with whatever uses them.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxnet_init.base.types import Shape
+
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-def threefry(key0: Any, key1: Any, high: Any, low: Any) -> tuple[Any, Any]:
+def threefry[Words: (jax.Array, np.ndarray)](
+    key0: Words, key1: Words, high: Words | np.uint32, low: Words
+) -> tuple[Words, Words]:
     """Hash a 64-bit counter under a 64-bit key, all as `uint32` arrays of NumPy or of JAX."""
     schedule = (key0, key1, key0 ^ key1 ^ _PARITY)
     a, b = high + key0, low + key1
@@ -30,7 +33,7 @@ def threefry(key0: Any, key1: Any, high: Any, low: Any) -> tuple[Any, Any]:
 
 
 def counters(
-    block: tuple[int, ...], shape: tuple[int, ...], kind: Any, sharding: Any = None
+    block: Shape, shape: Shape, kind: type, sharding: jax.NamedSharding | jax.P | None = None
 ) -> jax.Array:
     """The row-major indices in `shape` of its leading block.
 
@@ -44,7 +47,7 @@ def counters(
 
 
 def random_bits(
-    key0: jax.Array, key1: jax.Array, high: jax.Array, low: jax.Array, width: int
+    key0: jax.Array, key1: jax.Array, high: jax.Array | np.uint32, low: jax.Array, width: int
 ) -> jax.Array:
     """The elements of `jax.random.bits` at these counters."""
     a, b = threefry(key0, key1, high, low)
@@ -53,7 +56,9 @@ def random_bits(
     return (a ^ b).astype(f"uint{width}")
 
 
-def unit_floats(key0: Any, key1: Any, high: Any, low: Any, dtype: np.dtype) -> jax.Array:
+def unit_floats(
+    key0: jax.Array, key1: jax.Array, high: jax.Array | np.uint32, low: jax.Array, dtype: np.dtype
+) -> jax.Array:
     """The elements of `jax.random.uniform` at these counters, in float32 or float64."""
     info = np.finfo(dtype)
     bits = random_bits(key0, key1, high, low, info.bits)

@@ -26,7 +26,7 @@ def map_uniform(
     key: jax.Array,
     shape: tuple[int, ...],
     dtype: np.dtype,
-    sharding: Any = None,
+    sharding: jax.NamedSharding | None = None,
     *,
     reused: bool = False,
 ) -> jax.Array:
@@ -60,7 +60,7 @@ def map_uniform(
     return quicker_on_cpu(by_jax, unrolled, key)
 
 
-def materialised(compute: Callable[[], Any]) -> Any:
+def materialised[Result](compute: Callable[[], Result]) -> Result:
     """`compute()`, stored once, where XLA would repeat it inside each of its consumers.
 
     The CPU backend fuses through an optimization barrier, but not through a branch whose predicate
@@ -80,10 +80,10 @@ def _vectorises(shape: tuple[int, ...]) -> bool:
     return size <= _TOO_SMALL_TO_MATTER or _NARROWEST_VECTORISED <= shape[-1] < size
 
 
-def if_split(sharding: Any) -> Any:
+def if_split(sharding: Any) -> jax.NamedSharding | jax.P | None:
     """`sharding` if it splits any axis, else None."""
     return sharding if any(getattr(sharding, "spec", sharding) or ()) else None
 
 
-def _spans_devices(sharding: Sharding) -> bool:
+def _spans_devices(sharding: Sharding | None) -> bool:
     return bool(getattr(sharding, "mesh", jax.sharding.get_abstract_mesh()).size > 1)

@@ -96,7 +96,7 @@ def optimizer(
     outline = Outline.of(spec)
     adjusts = any(map(steps.is_adjusted, outline.params.values()))
 
-    def locate(tree: PyTree) -> tuple[Table, Any]:
+    def locate(tree: PyTree) -> tuple[Table, PyTree]:
         """The Param at each path of the tree, and a mask of what is trained."""
         table = collections.defaultdict(lambda: _ORDINARY, _table_in(outline, tree, "optimizer"))
         return table, _mask(tree, lambda path: not table[path].frozen)
@@ -109,7 +109,7 @@ def optimizer(
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
-    ) -> tuple[Any, Any]:
+    ) -> tuple[PyTree, PyTree]:
         table, trained = locate(updates)
         for name in _OBJECTIVES & extra.keys():
             extra[name] = _of_trained_part(extra[name], trained, params, name == "grad_fn")
@@ -126,14 +126,14 @@ def optimizer(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _of_trained_part(function: Any, trained: Any, params: Any, gives_grads: bool) -> Any:
+def _of_trained_part(function: Any, trained: PyTree, params: PyTree, gives_grads: bool) -> Any:
     """A function of all the parameters, as one of those that `tx` sees."""
 
     def pick(if_trained: PyTree, if_frozen: PyTree) -> PyTree:
         return jax.tree.map(lambda mark, a, b: a if mark else b, trained, if_trained, if_frozen)
 
     @functools.wraps(function)  # a line search reads its signature
-    def call(part: PyTree, *args: PyTree, **options: Any) -> PyTree:
+    def call(part: PyTree, *args: object, **options: object) -> PyTree:
         result = function(pick(part, params), *args, **options)
         return pick(result, part) if gives_grads else result
 

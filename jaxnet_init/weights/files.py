@@ -124,7 +124,7 @@ class _Safetensors:
 
     def tensors(self) -> list[Tensor]:
         with self.reading():
-            file: Any = self.open()
+            file: safetensors.safe_open = self.open()
         headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         tensors = {
             name: Tensor(name, functools.partial(self.read, name), *_shape_and_dtype(header))
@@ -146,7 +146,7 @@ class _Safetensors:
         return array
 
 
-def _read_in_chunks(file: Any, name: str) -> np.ndarray:
+def _read_in_chunks(file: safetensors.safe_open, name: str) -> np.ndarray:
     """Into a buffer that JAX can adopt. Chunks stay in cache, so the second copy is nearly free."""
     stored = file.get_slice(name)
     shape = stored.get_shape()

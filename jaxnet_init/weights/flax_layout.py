@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
-
-import jax
 
 from jaxnet_init.base.host import numpy_for
+from jaxnet_init.base.types import Array
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.layers.recurrent import GRU, LSTM, Recurrent
 from jaxnet_init.weights.names import Prefixes, dotted
@@ -50,6 +48,6 @@ def _cells(layer: Recurrent, site: ParamInLayer, leaf: str) -> Iterator[Recipe]:
     yield Recipe({f"dense_{side}.{tensor}": shape})
 
 
-def _no_recurrent_bias(kernel: jax.Array) -> Any:
+def _no_recurrent_bias(kernel: Array) -> Array:
     """NNX's GRU, known by its fused kernel, has none."""
     return numpy_for(kernel).zeros(len(kernel), kernel.dtype)

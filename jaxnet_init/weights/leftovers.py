@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
 
-from jaxnet_init.initializers.target import Shape
+from jaxnet_init.base.types import Shape
 
 # What tells a layer from the next one of its kind: a number, or a direction.
 _COUNTER = re.compile(r"\d{1,9}|(?<![a-z])(?:forward|backward)(?![a-z])")

@@ -6,17 +6,17 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.errors import listing, suggest
 from jaxnet_init.base.host import all_finite
+from jaxnet_init.base.types import Array, Shape
 from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.initializers.given import Piece
-from jaxnet_init.initializers.target import Shape
 from jaxnet_init.weights.names import Prefixes, dotted
 from jaxnet_init.weights.recipe import Recipe
 from jaxnet_init.weights.sources import Tensor, canonical
@@ -113,7 +113,7 @@ class Catalogue:
                 yield index + inner, recipe.convert(*(array[*inner, ...] for array in arrays))
             del arrays
 
-    def _read(self, name: str, shape: Shape) -> Any:
+    def _read(self, name: str, shape: Shape) -> Array:
         array = (tensor := self.tensors[name]).read()
         # A lazy mapping told nothing before, and a file may have changed since.
         if fault := _fault(tensor._replace(shape=array.shape, dtype=array.dtype), shape):

@@ -11,7 +11,7 @@ from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.node import Inits, InputChecks, Node, ParamInLayer
 from jaxnet_init.core.outline import walk
 from jaxnet_init.core.paths import join
-from jaxnet_init.core.selectors import as_selectors, by_selector, last_matches
+from jaxnet_init.core.selectors import as_selectors, by_selector, last_matches, select
 from jaxnet_init.core.spec import Wrapper
 from jaxnet_init.initializers.given import Given, Piece
 from jaxnet_init.initializers.target import Target
@@ -24,7 +24,7 @@ _layout_name = checks.one_of(LAYOUTS)
 _as_globs = checks.one_or_several(checks.text)
 
 
-def _as_layout(value: object, name: str) -> Any:
+def _as_layout(value: object, name: str) -> str | tuple[tuple[select, str], ...]:
     if isinstance(value, Mapping | tuple | list):
         return by_selector(_layout_name)(value, name)
     return _layout_name(value, name)

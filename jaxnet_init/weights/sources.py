@@ -10,18 +10,20 @@ import jax
 import numpy as np
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.types import Array
 from jaxnet_init.base.values import HeldFunction, HeldPath
 from jaxnet_init.core.paths import check_nesting
 
 # A file's or a folder's name, or arrays by name. A function stands for an item that is read later.
-type Source = HeldPath | Mapping[str, np.ndarray | jax.Array | HeldFunction]
+type _Held = Array | HeldFunction
+type Source = HeldPath | Mapping[str, _Held]
 
 
 class Tensor(NamedTuple):
     """One tensor of a source. Only a lazy mapping leaves `shape` and `dtype` unknown."""
 
     name: str
-    read: Callable[[], Any]
+    read: Callable[[], Array]
     shape: tuple[int, ...] | None = None
     dtype: np.dtype | str | None = None
 
@@ -42,14 +44,14 @@ def as_source(value: object, name: str) -> Source:
             "its state_dict()" if hasattr(value, "state_dict") else "a mapping or a file's name"
         )
         raise TypeError(f"{name} is {checks.brief(value)}; pass {repair}")
-    flat: dict[str, Any] = {}
+    flat: dict[str, _Held] = {}
     for key, item in _flatten(value, "", 0):
         if flat.setdefault(key, item) is not item:
             raise ValueError(f"{name} has two tensors called {key!r}; drop one")
     return flat
 
 
-def _flatten(mapping: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _flatten(mapping: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, _Held]]:
     check_nesting(depth)
     for key in mapping:
         name = f"{prefix}{key}"
@@ -68,15 +70,15 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tu
                 yield name, later  # a checkpoint's notes are no fault unless something needs them
 
 
-def _as_array(value: object, name: str) -> Any:
+def _as_array(value: object, name: str) -> Array:
     boxed = [] if isinstance(value, list | tuple) else jax.tree.leaves(value)  # as Flax does
     return checks.numbers(boxed[0] if len(boxed) == 1 else value, repr(name))
 
 
-def tensors_in(mapping: Mapping[str, Any]) -> Iterator[Tensor]:
+def tensors_in(mapping: Mapping[str, _Held]) -> Iterator[Tensor]:
     """The tensors of a dict from `as_source`."""
 
-    def read(name: str) -> Any:
+    def read(name: str) -> Array:
         item = mapping[name]
         return _as_array(item.function(), name) if isinstance(item, HeldFunction) else item
 

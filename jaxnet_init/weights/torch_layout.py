@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
-
-import jax
 
 from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.runtime import working_dtype
+from jaxnet_init.base.types import Array, Shape
 from jaxnet_init.core.node import ParamInLayer
-from jaxnet_init.initializers.target import Shape
 from jaxnet_init.layers.activation import PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import ConvTranspose
@@ -95,7 +92,7 @@ def _projection(
     size = layer.features
     shape = (size, fused * size) if site.param.role == "weight" else (fused * size,)
 
-    def convert(array: jax.Array) -> Any:
+    def convert(array: Array) -> Array:
         share = (array.T if transposed else array)[..., position * size : (position + 1) * size]
         return share.reshape(site.param.slice_shape)
 
@@ -106,7 +103,7 @@ def _transposed_convolution(layer: ConvTranspose, name: str) -> Recipe:
     window, groups = layer.kernel_size, layer.groups
     inputs, outputs = layer.in_features // groups, layer.out_features // groups
 
-    def convert(array: jax.Array) -> Any:
+    def convert(array: Array) -> Array:
         grouped = array.reshape(groups, inputs, outputs, *window)
         ordered = grouped.transpose(*range(3, grouped.ndim), 1, 0, 2)
         return numpy_for(array).flip(ordered, range(len(window))).reshape(*window, inputs, -1)
@@ -117,7 +114,7 @@ def _transposed_convolution(layer: ConvTranspose, name: str) -> Recipe:
 def _recurrent(layer: Recurrent, leaf: str, shape: Shape, names: Prefixes) -> Iterator[Recipe]:
     hidden, is_gru = layer.hidden, isinstance(layer, GRU)
 
-    def summed(ih: Any, hh: Any) -> Any:
+    def summed(ih: Array, hh: Array) -> Array:
         ih, hh = (bias.astype(working_dtype(bias.dtype)) for bias in (ih, hh))
         # A GRU's second bias for n is inside the reset gate, and so cannot join the first.
         return side_by_side((ih + hh)[:-hidden], ih[-hidden:]) if is_gru else ih + hh

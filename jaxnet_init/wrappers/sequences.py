@@ -13,7 +13,6 @@ from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
-from jaxnet_init.core.masks import Activations
 from jaxnet_init.core.spec import Wrapper
 
 
@@ -25,7 +24,7 @@ class TimeDistributed(Wrapper):
     (2, 5, 3)
     """
 
-    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         x, steps = masks.with_time(x, "the input")
 
         def fold(array: jax.Array) -> jax.Array:
@@ -55,7 +54,7 @@ class LastTimeStep(Wrapper):
     [[1.0], [5.0]]
     """
 
-    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         output, steps = masks.with_time(super().forward(params, x, ctx), "the layer's output")
         if not steps[1]:
             shape = jax.tree.map(jnp.shape, output)
@@ -72,7 +71,7 @@ class LastTimeStep(Wrapper):
         return masks.blank_all(output, mask)
 
 
-def _check_fit(mask: masks.Mask, output: Activations) -> None:
+def _check_fit(mask: masks.Mask, output: PyTree) -> None:
     """Token ids need no axis of features."""
     for array in jax.tree.leaves(output):
         if mask is None or array.dtype.kind not in "iu" or not masks.covers(mask, array):
@@ -97,7 +96,7 @@ class MaskZero(Wrapper):
 
     value: Scalar = leaf(default=0.0, check=_as_marker)
 
-    def forward(self, params: PyTree, x: Activations, ctx: Context) -> Activations:
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         x, _ = masks.with_time(x, "the input")
         is_padding = functools.reduce(operator.and_, map(self._is_marked, jax.tree.leaves(x)))
         mask = masks.both(~is_padding, ctx.mask)

@@ -1,11 +1,9 @@
 """Wrappers that say how parameters are updated. `optimizer` and `decay_mask` carry that out."""
 
-from typing import Any
-
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.values import leaf, static
-from jaxnet_init.constraints import as_constraint
+from jaxnet_init.constraints import Constraint, as_constraint
 from jaxnet_init.core.param import WEIGHT_ROLES, Param, as_roles
 from jaxnet_init.wrappers.selective import Selective
 
@@ -21,7 +19,7 @@ class Constrained(Selective):
     (max_norm(3.0),)
     """
 
-    constraint: Any = leaf(check=as_constraint)
+    constraint: Constraint = leaf(check=as_constraint)
     roles: tuple[str, ...] = static(default=WEIGHT_ROLES, check=as_roles, kw_only=True)
 
     def _changed(self, param: Param) -> Param:
