@@ -1,12 +1,13 @@
 """Specs, alpha dropout and a fast init for `flax.linen`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.core import unfreeze
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.arrays import Arrays
@@ -17,6 +18,7 @@ from jaxnet_init.core.spec import Layer, Wrapper, as_module
 from jaxnet_init.interop import hosting
 from jaxnet_init.interop.fast_init import fast_init
 from jaxnet_init.noise.selu import STANDARD
+from jaxnet_init.presets.with_init import Rules
 from jaxnet_init.random.keys import as_key
 from jaxnet_init.schemes.reinit import reinit
 
@@ -41,8 +43,8 @@ class Module(nn.Module):
     """
 
     spec: Layer | Wrapper
-    param_dtype: Any = None
-    sharding: Any = None
+    param_dtype: DTypeLike | None = None
+    sharding: hosting.AxisNames | None = None
 
     def __post_init__(self) -> None:
         with located("Module"):
@@ -52,7 +54,7 @@ class Module(nn.Module):
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, x: Any, train: bool = False, *, mask: Any = None) -> Any:
+    def __call__(self, x: PyTree, train: bool = False, *, mask: ArrayLike | None = None) -> PyTree:
         train = checks.flag(train, "train")
         param_names, state_names = hosting.top_names(self.spec)
         params = nn.meta.unbox(self._collection("params", param_names)) if param_names else {}
@@ -73,7 +75,7 @@ class Module(nn.Module):
         return y
 
     @nn.nowrap
-    def _collection(self, collection: str, names: list[str]) -> dict[str, Any]:
+    def _collection(self, collection: str, names: list[str]) -> dict[str, PyTree]:
         """This module's variables. `self.param` would trace the whole init in every call."""
         is_new = not any(self.has_variable(collection, name) for name in names)
         if is_new and self.is_mutable_collection(collection):
@@ -85,8 +87,8 @@ class Module(nn.Module):
         return {name: unfreeze(self.get_variable(collection, name)) for name in found}
 
 
-def _box(array: jax.Array, names: hosting.Names | None) -> Any:
-    return array if names is None else nn.Partitioned(array, names)
+def _box(array: jax.Array, names: hosting.Names | None) -> jax.Array | nn.Partitioned[jax.Array]:
+    return array if names is None else nn.Partitioned(array, cast(tuple[str | None, ...], names))
 
 
 class AlphaDropout(nn.Dropout):
@@ -105,7 +107,9 @@ class AlphaDropout(nn.Dropout):
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, inputs: Any, deterministic: bool | None = None, rng: Any = None) -> Any:
+    def __call__(
+        self, inputs: jax.Array, deterministic: bool | None = None, rng: jax.Array | None = None
+    ) -> jax.Array:
         def next_key() -> jax.Array:
             return self.make_rng(self.rng_collection) if rng is None else rng
 
@@ -114,7 +118,7 @@ class AlphaDropout(nn.Dropout):
 
 
 def init(
-    model: nn.Module, rngs: PyTree, *args: PyTree, rules: object = None, **kwargs: Any
+    model: nn.Module, rngs: PyTree, *args: object, rules: Rules | None = None, **kwargs: object
 ) -> PyTree:
     """Return `model.init(rngs, *args, **kwargs)` through `jx.fast_init`, and then apply `rules`.
 
@@ -135,7 +139,7 @@ def init(
     inputs = Arrays.of((args, kwargs))
     real = [None if isinstance(array, jax.ShapeDtypeStruct) else array for array in inputs.arrays]
 
-    def call(method: Callable[..., Any], first: PyTree, real: list[Any], **options: Any) -> PyTree:
+    def call(method: Callable[..., PyTree], first: PyTree, real: PyTree, **options: Any) -> PyTree:
         pairs = zip(real, inputs.arrays, strict=True)
         args, kwargs = inputs.skeleton.filled(
             [jnp.zeros_like(like) if a is None else a for a, like in pairs]
@@ -146,7 +150,7 @@ def init(
     if rules is None:
         return variables
 
-    def forward(params: PyTree, real: list[Any]) -> PyTree:
+    def forward(params: PyTree, real: PyTree) -> PyTree:
         # Without the other collections, the call is that of `init`: a cache takes no step.
         return call(model.apply, {"params": params}, real, rngs=streams, mutable=True)[0]
 

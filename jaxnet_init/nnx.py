@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
@@ -15,10 +16,13 @@ from jaxnet_init.core.spec import Layer, Sealed, Wrapper, as_module
 from jaxnet_init.interop import hosting
 from jaxnet_init.interop.fast_init import fast_init
 from jaxnet_init.noise.selu import STANDARD, as_fixed_point
+from jaxnet_init.presets.with_init import Rules
 from jaxnet_init.random.keys import as_key
 from jaxnet_init.schemes.reinit import reinit
 
 __all__ = ["AlphaDropout", "Module", "init"]
+
+type _Keys = nnx.Rngs | nnx.RngStream | jax.Array | None
 
 
 class Module(nnx.Module):
@@ -45,8 +49,8 @@ class Module(nnx.Module):
         spec: Layer | Wrapper,
         *,
         rngs: nnx.Rngs,
-        param_dtype: Any = None,
-        sharding: Any = None,
+        param_dtype: DTypeLike | None = None,
+        sharding: hosting.AxisNames | None = None,
     ) -> None:
         with located("Module"):
             param_names, state_names = hosting.top_names(as_module(spec, "spec"))
@@ -62,7 +66,7 @@ class Module(nnx.Module):
                 f"an NNX module has its own {listing(taken)}; give the layer another name="
             )
 
-        def make(kind: type, key: jax.Array | None) -> Any:
+        def make(kind: type, key: jax.Array | None) -> PyTree:
             box = functools.partial(_box, kind)
             return hosting.first_values(spec, key, param_dtype, sharding, box)
 
@@ -92,8 +96,13 @@ class Module(nnx.Module):
             self.use_running_average = use_running_average
 
     def __call__(
-        self, x: Any, *, train: bool | None = None, mask: Any = None, rngs: Any = None
-    ) -> Any:
+        self,
+        x: PyTree,
+        *,
+        train: bool | None = None,
+        mask: ArrayLike | None = None,
+        rngs: _Keys = None,
+    ) -> PyTree:
         """Run the spec. `train` overrides the module's mode, and `rngs` its stream."""
         spec = self.spec
         if train is None:
@@ -109,16 +118,16 @@ class Module(nnx.Module):
         return y
 
 
-def _box(kind: type, array: jax.Array, names: hosting.Names | None) -> Any:
+def _box(kind: type, array: jax.Array, names: hosting.Names | None) -> nnx.Variable[jax.Array]:
     return kind(array) if names is None else kind(array, out_sharding=names)
 
 
-def _merged(first: PyTree, second: PyTree) -> dict[str, Any]:
+def _merged(first: PyTree, second: PyTree) -> dict[str, PyTree]:
     both = {name: _merged(first[name], second[name]) for name in first.keys() & second.keys()}
     return {**first, **second, **both}
 
 
-def _unboxed(variables: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _unboxed(variables: dict[str, PyTree]) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
     """The arrays of the parameters, and those of the statistics."""
     params, state = {}, {}
     for name, node in variables.items():
@@ -130,7 +139,7 @@ def _unboxed(variables: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
     return params, state
 
 
-def _store(variables: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> None:
+def _store(variables: dict[str, PyTree], old: dict[str, PyTree], new: dict[str, PyTree]) -> None:
     for name, value in new.items():
         if isinstance(value, dict):
             _store(variables[name], old[name], value)
@@ -158,7 +167,13 @@ class AlphaDropout(nnx.Dropout):
             super().__init__(checks.probability(rate, "rate"), **options)
             self.fixed_point = as_fixed_point(fixed_point, "fixed_point")
 
-    def __call__(self, inputs: Any, *, deterministic: bool | None = None, rngs: Any = None) -> Any:
+    def __call__(
+        self,
+        inputs: jax.Array,
+        *,
+        deterministic: bool | None = None,
+        rngs: _Keys = None,
+    ) -> jax.Array:
         is_off = self.deterministic if deterministic is None else deterministic
         if is_off is None:
             raise ValueError(
@@ -174,7 +189,10 @@ class AlphaDropout(nnx.Dropout):
 
 
 def init[Model](
-    make_model: Callable[[nnx.Rngs], Model], key: jax.Array, *args: PyTree, rules: object = None
+    make_model: Callable[[nnx.Rngs], Model],
+    key: jax.Array,
+    *args: PyTree,
+    rules: Rules | None = None,
 ) -> Model:
     """Return `make_model(nnx.Rngs(key))` through `jx.fast_init`, and then apply `rules`.
 
@@ -196,7 +214,7 @@ def init[Model](
     if rules is not None and not args:
         raise TypeError("rules need example inputs to read fans from; pass them after the key")
 
-    def make(key: jax.Array) -> Any:
+    def make(key: jax.Array) -> tuple[nnx.GraphDef[Model], *tuple[nnx.State, ...]]:
         return nnx.split(make_model(nnx.Rngs(key)), nnx.Param, ...)
 
     def forward(params: PyTree, *args: PyTree) -> PyTree:

@@ -11,8 +11,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.extend.core.primitives import convert_element_type_p
+from jax.typing import ArrayLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.arrays import Arrays
@@ -25,7 +26,7 @@ from jaxnet_init.interop.tiles import Draws
 _XLAS_KEYS = [jax.random.key_dtype(impl) for impl in ("rbg", "unsafe_rbg")]
 
 
-def fast_init(fn: Callable[..., Any], *args: PyTree) -> PyTree:
+def fast_init(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """Return what `jax.jit(fn)(*args)` does, to rounding, and sooner if `fn` draws parameters.
 
     The gain is on one CPU device. Under a trace, on a mesh or an accelerator, or if `fn` has side
@@ -83,7 +84,7 @@ class _Unlooper(Walker):
         used = set(sources(steps, free.values()))
         taken = [i for i, var in enumerate(body.inputs) if var in used]
 
-        def step(*args: PyTree) -> list[Any]:
+        def step(*args: jax.Array) -> list[jax.Array]:
             values = {body.inputs[i]: arg for i, arg in zip(taken, args, strict=True)}
             run(steps, values)
             return read(values, free.values())
@@ -114,7 +115,7 @@ def _maps_alike(eqn: JaxprEqn) -> bool:
 class _Plan:
     """What is kept between calls of one function."""
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Jaxpr) -> None:
         walker = _Unlooper()
         self.inputs, ops, self.outputs = walker.graph(jaxpr)
         self.ops = needed(ops, self.outputs)
@@ -127,11 +128,13 @@ class _Plan:
         self.compiled = functools.cache(_compiled)
 
 
-_PLANS: weakref.WeakKeyDictionary[Any, _Plan] = weakref.WeakKeyDictionary()
+_PLANS: weakref.WeakKeyDictionary[Jaxpr, _Plan] = weakref.WeakKeyDictionary()
 
 
-def _compiled(ops: tuple[Op, ...], inputs: tuple[Var, ...], outputs: tuple[Var, ...]) -> Any:
-    def rest(*args: PyTree) -> list[Any]:
+def _compiled(
+    ops: Sequence[Op], inputs: Sequence[Var], outputs: Sequence[Var]
+) -> jax.stages.Wrapped:
+    def rest(*args: jax.Array) -> list[jax.Array]:
         values = {var: _typed(arg, var) for var, arg in zip(inputs, args, strict=True)}
         run(ops, values)
         return read(values, outputs)
@@ -149,7 +152,7 @@ def _typed(array: jax.Array, var: Var) -> jax.Array:
 class _Run:
     """One call. Each value is in NumPy if it can be, and else in JAX."""
 
-    def __init__(self, plan: _Plan, args: Sequence[Any]) -> None:
+    def __init__(self, plan: _Plan, args: Sequence[ArrayLike]) -> None:
         self._plan, self._device = plan, home_of(*args)
         self._known: dict[Var, np.ndarray] = {}
         self._in_jax: dict[Var, Any] = {}

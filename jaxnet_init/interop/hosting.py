@@ -1,6 +1,6 @@
 """What a spec needs in order to live in another library's module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,14 @@ from jaxnet_init.core.context import Context
 from jaxnet_init.core.initialize import init, init_state
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import Param
-from jaxnet_init.core.selectors import by_selector, last_matches
+from jaxnet_init.core.selectors import BySelector, by_selector, last_matches
 from jaxnet_init.core.spec import Layer, Spec, Wrapper
 from jaxnet_init.core.trees import map_by_path
 from jaxnet_init.noise.alpha import alpha_dropout
 from jaxnet_init.wrappers.frozen import Frozen
 
-type Names = tuple[Any, ...]
+type Names = tuple[str | tuple[str, ...] | None, ...]
+type AxisNames = BySelector[Sequence[str | tuple[str, ...] | None] | jax.P]
 
 
 def _as_partition(value: object, name: str) -> jax.P:
@@ -31,8 +32,8 @@ as_axis_names = checks.optional(by_selector(_as_partition))
 
 
 def first_values(
-    spec: Spec, key: jax.Array | None, dtype: Any, axis_names: Any, box: Callable[..., Any]
-) -> Any:
+    spec: Spec, key: jax.Array | None, dtype: Any, axis_names: Any, box: Callable[..., object]
+) -> PyTree:
     """Parameters, or without a key statistics, each as `box(array, its axis names or None)`.
 
     If the names are those of the current mesh, each device draws only its share.
@@ -57,7 +58,7 @@ def first_values(
 
 def may_draw(spec: Layer | Wrapper) -> bool:
     """Whether training might ask for a key."""
-    cache: Any = vars(spec)
+    cache = vars(spec)
     if "_draws" not in cache:  # every training call asks
         parts = [spec.layer] if isinstance(spec, Wrapper) else spec.parts().values()
         inner = (may_draw(part) for part in parts if isinstance(part, Layer | Wrapper))
@@ -94,7 +95,7 @@ def drop(module: Any, x: PyTree, next_key: Callable[[], jax.Array]) -> PyTree:
     if is_certain and rate == 0:
         return x
     key = jax.random.key(0) if is_certain else next_key()
-    options: Any = {"broadcast_dims": module.broadcast_dims, "fixed_point": module.fixed_point}
+    options = {"broadcast_dims": module.broadcast_dims, "fixed_point": module.fixed_point}
     return alpha_dropout(key, x, rate, **options)
 
 

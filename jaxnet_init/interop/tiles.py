@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
 from jaxnet_init.base.host import host_buffer
 from jaxnet_init.base.runtime import vector_jit
@@ -36,8 +38,8 @@ _MOST_TINY_DRAWS = 2**13
 class _Step(NamedTuple):
     """An operand is a constant, or the index of the bits, a column or an earlier step."""
 
-    primitive: Any
-    params: tuple[tuple[str, Any], ...]
+    primitive: Primitive
+    params: tuple[tuple[str, object], ...]
     operands: tuple[int | tuple[np.dtype, int], ...]
 
 
@@ -111,7 +113,7 @@ class Draws:
         return np.broadcast_to(numpy_ops.compact(self._known[var]), shape)
 
 
-def _fill(device: Any, x64: bool, program: _Program, members: list[Any]) -> None:
+def _fill(device: jax.Device | None, x64: bool, program: _Program, members: list[Any]) -> None:
     slices, *tables = zip(*members, strict=True)
     keys, *columns = map(np.concatenate, tables)
     with jax.default_device(device), jax.enable_x64(x64):
@@ -129,7 +131,7 @@ def _program(bits: Op, ops: Sequence[Op]) -> tuple[_Program, list[Var]]:
     index = {var: position for position, var in enumerate(drawn)}
     scalars: list[Var] = []
 
-    def operand(var: Var) -> Any:
+    def operand(var: Var) -> int | tuple[np.dtype, int]:
         if var in index:
             return index[var]
         if var.constant is not None and var.aval.dtype.kind == "u" and not var.shape:
@@ -145,10 +147,10 @@ def _program(bits: Op, ops: Sequence[Op]) -> tuple[_Program, list[Var]]:
 
 
 @vector_jit("program")
-def _rows(program: _Program, words: Any, starts: Any, *columns: jax.Array) -> jax.Array:
+def _rows(program: _Program, words: jax.Array, starts: jax.Array, *columns: jax.Array) -> jax.Array:
     values = [random_bits(*row_counters(words, starts), program.bit_width)]
 
-    def read(operand: Any) -> Any:
+    def read(operand: int | tuple[np.dtype, int]) -> ArrayLike:
         if not isinstance(operand, int):
             return operand[0].type(operand[1])
         return values[operand] if operand >= 0 else columns[~operand]

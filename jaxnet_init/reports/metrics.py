@@ -1,14 +1,18 @@
 """Running means that can be carried through a jitted loop."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.errors import located, suggest
 from jaxnet_init.reports.tables import printable
+
+type _Total = tuple[jax.Array, jax.Array]  # a mean and its count
 
 
 @jax.tree_util.register_pytree_node_class
@@ -29,7 +33,11 @@ class Metrics:
         self._totals = [(jnp.zeros((), float), jnp.zeros((), float)) for _ in self._names]
 
     def add(
-        self, values: Mapping[str, Any] | None = None, /, count: Any = None, **named: Any
+        self,
+        values: Mapping[str, ArrayLike] | None = None,
+        /,
+        count: Scalar | None = None,
+        **named: ArrayLike,
     ) -> Self:
         """Return the metrics with more values, given as a dict or by keyword.
 
@@ -73,18 +81,18 @@ class Metrics:
         parts = (name + shown.get(name, ": nothing added") for name in self._names)
         return printable(", ".join(parts)) or "nothing added"
 
-    def tree_flatten(self) -> tuple[list[Any], Any]:
+    def tree_flatten(self) -> tuple[list[_Total], tuple[tuple[str, ...], bool]]:
         return self._totals, (self._names, self._is_open)
 
     @classmethod
-    def tree_unflatten(cls, statics: Any, totals: Any) -> Self:
+    def tree_unflatten(cls, statics: tuple[tuple[str, ...], bool], totals: list[_Total]) -> Self:
         metrics = object.__new__(cls)
         (metrics._names, metrics._is_open), metrics._totals = statics, list(totals)
         return metrics
 
 
 @jax.jit
-def _added(mean: Any, count: Any, value: jax.Array, weight: Any) -> tuple[jax.Array, jax.Array]:
+def _added(mean: Scalar, count: Scalar, value: jax.Array, weight: Scalar) -> _Total:
     """The mean is kept, not the sum, which would outgrow the values that are added to it."""
     mean, count, value, weight = (jnp.astype(a, float) for a in (mean, count, value, weight))
     total, new = count + weight, (value / max(value.size, 1)).sum()

@@ -1,13 +1,17 @@
 """Signal and gradient against depth."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 lazy from matplotlib import pyplot, ticker
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
 
 from jaxnet_init.base import checks
 from jaxnet_init.reports.tables import printable
+
+type Panels = Sequence[Axes] | np.ndarray
 
 _PANELS = {
     "std": ("Signal", "standard deviation of the output"),
@@ -15,7 +19,7 @@ _PANELS = {
 }
 
 
-def plot_reports(reports: Mapping[str, Any], axes: Any = None) -> Any:
+def plot_reports(reports: Mapping[str, Any], axes: Panels | None = None) -> Figure:
     """Draw `{label: report}` on one figure, or on a pair of Matplotlib axes, and return the figure.
 
     There is a point for each weight layer. A cross marks the first fault, and a zero or a
@@ -24,9 +28,9 @@ def plot_reports(reports: Mapping[str, Any], axes: Any = None) -> Any:
     given = reports.values() if isinstance(reports, Mapping) else [None]
     if not all(hasattr(report, "findings") for report in given):
         raise TypeError(f"reports is {checks.brief(reports)}; pass {{label: jx.diagnose(...)}}")
-    is_own = axes is None
-    if is_own:
+    if is_own := axes is None:
         _, axes = pyplot.subplots(1, 2, figsize=(10, 4), layout="constrained")
+    axes = cast(np.ndarray, axes)
     if np.shape(axes) != (2,):
         raise TypeError(f"axes is {checks.brief(axes)}; pass two, as from plt.subplots(1, 2)")
     for name, report in reports.items():
@@ -45,7 +49,7 @@ def plot_reports(reports: Mapping[str, Any], axes: Any = None) -> Any:
     return axes[0].figure
 
 
-def _draw(report: Any, name: str, axes: Any) -> None:
+def _draw(report: Any, name: str, axes: Panels) -> None:
     is_point = np.array([row.has_weights for row in report._rows.layers], bool)
     is_point |= not is_point.any()
     depths, marks = np.cumsum(is_point), list(report._marked().items())[:1]
@@ -67,7 +71,7 @@ def _draw(report: Any, name: str, axes: Any) -> None:
                 panel.plot(depth, value, **cross)
 
 
-def _set_log_scale(panel: Any) -> None:
+def _set_log_scale(panel: Axes) -> None:
     """Over two decades at least, or a level line would be magnified into a slope."""
     values = np.concatenate([[np.nan], *(np.ravel(line.get_ydata()) for line in panel.lines)])
     logs = np.log10(values[values > 0]) if (values > 0).any() else np.zeros(1)

@@ -4,10 +4,12 @@ import dataclasses
 import textwrap
 from typing import Any
 
+lazy from matplotlib.figure import Figure
+
 from jaxnet_init.reports import tables
 from jaxnet_init.reports.findings import Columns, Finding
 from jaxnet_init.reports.measures import OF_PARAMS
-from jaxnet_init.reports.plots import plot_reports
+from jaxnet_init.reports.plots import Panels, plot_reports
 from jaxnet_init.reports.rows import Rows, label
 
 _OF_LAYERS = ("mean", "std", "mean_abs", "batch_std", "grad_mean_abs")
@@ -26,7 +28,7 @@ class Report:
     def to_dict(self) -> dict[str, list[dict[str, Any]]]:
         """`layers`, `params` and `findings`, in execution order, as plain numbers and strings."""
 
-        def listed(rows: Any, columns: Columns, names: tuple[str, ...]) -> list[dict[str, Any]]:
+        def listed(rows: Any, columns: Columns, names: tuple[str, ...]) -> list[dict[str, object]]:
             numbers = zip(*(columns[name].tolist() for name in names), strict=True)
             return [
                 {"path": row.path, "slice": list(row.slice), **dict(zip(names, own, strict=True))}
@@ -47,7 +49,7 @@ class Report:
         wrapped = [textwrap.fill(each, 100, subsequent_indent="  ") for each in found]
         return "\n\n".join([*(t.text(fold=fold) for t in shown), "\n".join(wrapped) or _HEALTHY])
 
-    def plot(self, axes: Any = None, label: str = "") -> Any:
+    def plot(self, axes: Panels | None = None, label: str = "") -> Figure:
         """Draw signal and gradient against depth, as `plot_reports` does, and return the figure."""
         return plot_reports({label: self}, axes)
 

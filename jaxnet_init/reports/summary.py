@@ -3,10 +3,10 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
@@ -61,7 +61,7 @@ class Summary:
         )
 
 
-def summary(spec: Spec, input_shape: Any = None, *, dtype: Any = None) -> Summary:
+def summary(spec: Spec, input_shape: PyTree = None, *, dtype: DTypeLike | None = None) -> Summary:
     """List a spec's layers, wrappers, shapes, initializers, fans, counts and bytes.
 
     Args:
