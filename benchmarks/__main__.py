@@ -8,7 +8,7 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import dropout, foreign, init, networks, reports, weights
+from benchmarks import adopted, dropout, foreign, init, networks, reports, weights
 from benchmarks.sweep import dropouts, initializers, layers, queries
 
 BENCHMARKS = {
@@ -31,6 +31,8 @@ BENCHMARKS = {
     "rules": weights.rules,
     "fast-init": foreign.fast_init,
     "modules": foreign.modules,
+    "adopt": adopted.large,
+    "adopted-step": adopted.step,
     "diagnose": reports.diagnose,
     "stats": reports.layer_stats,
     "summary": reports.summary,

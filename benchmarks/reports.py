@@ -18,7 +18,7 @@ def diagnose() -> None:
         contenders = {OURS: partial(call, look=True), "gradient step": partial(call, look=False)}
         firsts = contenders | {"of a function": partial(call, look=True, as_function=True)}
         first_calls(f"diagnose, first call: {name}", firsts, {"gradient step": 0.5}, rounds=3)
-        later = medians({key: make() for key, make in contenders.items()}, 15)
+        later = medians({key: make() for key, make in firsts.items()}, 15)
         report(f"diagnose, later calls: {name}", later, {"gradient step": 0.5})
 
 

@@ -45,7 +45,7 @@ class InLinen(nn.Module):
     @nn.compact
     def __call__(self, x, train):
         init = nn.initializers.lecun_normal()
-        init = nn.with_partitioning(init, (None, "b")) if self.full else init
+        init = nn.with_logical_partitioning(init, (None, "hidden")) if self.full else init
         x = nn.Dense(8, use_bias=False, kernel_init=init)(x)
         if self.full:
             x = x + self.variable("constants", "shift", jnp.linspace, 0, 1, 8).value
@@ -97,6 +97,8 @@ def equinox(full):
     def fn(own, x, key, train, mask):
         if not full:
             return jax.vmap(jax.vmap(own))(x)
+        if jax.sharding.get_abstract_mesh().explicit_axes:  # JAX cannot yet map a named axis there
+            x = jax.sharding.reshard(x, jax.P())
         each = functools.partial(own[0], state=own[1], train=train)
         y, state = jax.vmap(each, out_axes=(0, None), axis_name="rows")(x.reshape(-1, 4))
         return y.reshape(x.shape), state

@@ -41,9 +41,7 @@ def _first_ratio(pair: tuple[Call, Call]) -> float:
 def _later_ratio(pair: tuple[Call, Call]) -> float:
     for call in pair:
         seconds(call)
-        # Past the count after which a small request gets its own program.
-        for _ in range(20 if seconds(call) < 0.05 else 0):
-            seconds(call)
+        seconds(call)
     # Short calls are timed in runs, as a loop would make them.
     runs = max(min(int(2e-3 / max(seconds(call) for call in pair)), 30), 1)
     ratios: list[float] = []

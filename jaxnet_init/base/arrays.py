@@ -23,6 +23,7 @@ class Skeleton:
     structure: PyTreeDef
     others: tuple[object, ...]
     refs: frozenset[int]
+    types: tuple[type, ...]  # of the other leaves, since `1 == 1.0 == True`
 
     def __hash__(self) -> int:
         return len(self.others)  # its leaves need not be hashable
@@ -57,7 +58,7 @@ class Arrays:
         kinds = (*checks.ARRAY_TYPES, jax.ShapeDtypeStruct)
         others = tuple(None if isinstance(leaf, kinds) else leaf for leaf in leaves)
         arrays = [leaf for leaf in leaves if isinstance(leaf, kinds)]
-        return cls(arrays, Skeleton(structure, others, refs))
+        return cls(arrays, Skeleton(structure, others, refs, tuple(map(type, others))))
 
     def tree(self) -> PyTree:
         return self.skeleton.filled(self.arrays)

@@ -19,6 +19,7 @@ from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read
 
 _order = checks.one_of(("C", "F"))
+_MOST_COMPILED = 256  # arrays; more would take seconds to compile, so NumPy moves them
 
 
 def flatten(spec: Spec, tree: PyTree, *, order: str = "C") -> jax.Array:
@@ -37,7 +38,7 @@ def flatten(spec: Spec, tree: PyTree, *, order: str = "C") -> jax.Array:
         arrays = read(tree, table, "tree", outline.spare)
         dtype = _common_dtype(arrays)
     shapes = tuple(param.shape for param in table.values())
-    if not on_host(*arrays.values()):
+    if len(shapes) <= _MOST_COMPILED or not on_host(*arrays.values()):
         return _join(list(arrays.values()), dtype, order)
     vector = host_buffer([sum(param.size for param in table.values())], dtype)
     views = _split(vector, shapes, order)
@@ -65,7 +66,7 @@ def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> 
     shapes = tuple(param.shape for param in params)
     canonical, own = functools.cache(jax.dtypes.canonicalize_dtype), flat.dtype
     dtypes = [canonical(own if param.dtype is None else param.dtype) for param in params]
-    if on_host(flat):
+    if len(shapes) > _MOST_COMPILED and on_host(flat):
         views = _split(np.asarray(flat), shapes, order)
         arrays = jax.device_put(
             list(map(host_copy, views, shapes, dtypes, strict=True)), home_of(flat)

@@ -20,7 +20,7 @@ from jaxnet_init.core.trees import read, read_state
 def apply(
     spec: Spec,
     params: PyTree,
-    x: PyTree = None,
+    x: PyTree = ...,
     *inputs: PyTree,
     key: jax.Array | None = None,
     train: bool = False,
@@ -58,7 +58,7 @@ def apply_with_state(
     spec: Spec,
     params: PyTree,
     state: PyTree,
-    x: PyTree = None,
+    x: PyTree = ...,
     *inputs: PyTree,
     key: jax.Array | None = None,
     train: bool = False,
@@ -91,7 +91,7 @@ def forward(
         if mask is not None and isinstance(model, Foreign) and model.takes("mask"):
             # It is the model's own, of any shape. Wrappers and reports go by it if they can.
             arguments = arguments._replace(named={**arguments.named, "mask": mask})
-            mask = jnp.asarray(mask, bool) if masks.is_over_steps(mask, x) else None
+            mask = masks.real_steps(mask) if masks.is_over_steps(mask, x) else None
         elif mask is not None:
             mask = masks.as_mask(mask, x)
         ctx = Context(root, train, mask, arguments=arguments, _input_checks=outline.input_checks)
@@ -111,11 +111,11 @@ def forward(
 def _check_taken(outline: Outline, x: PyTree, arguments: Arguments, **given: bool) -> None:
     """Refuse an argument that nothing would take."""
     if not outline.models:
-        if x is None or arguments.inputs or arguments.named:
+        if x is ... or arguments.inputs or arguments.named:
             more = [*arguments.named, *["another input"] * len(arguments.inputs)]
             raise TypeError(
-                f"the spec takes one input, but got {listing(more) or None}; pass x, and then only "
-                "key=, train= and mask="
+                f"the spec takes one input, but got {listing(more) or 'none'}; pass x, and then "
+                "only key=, train= and mask="
             )
     elif outline.root.unwrapped is outline.models[0]:
         model, has_noise = outline.models[0].spec, any(w.may_draw for w in outline.wrappers)

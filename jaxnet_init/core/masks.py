@@ -40,6 +40,12 @@ def is_over_steps(mask: PyTree, x: PyTree) -> bool:
     return len(shape) == 2 and any(getattr(a, "shape", ())[:2] == shape for a in jax.tree.leaves(x))
 
 
+def real_steps(mask: jax.typing.ArrayLike) -> jax.Array:
+    """Another model's mask as bools. One with values below 0 is added to logits, so 0 is real."""
+    mask = jnp.asarray(mask)
+    return mask if mask.dtype == bool else (mask != 0) ^ (mask < 0).any()
+
+
 def _is_binary(mask: jax.typing.ArrayLike) -> bool:
     """A traced mask cannot be inspected. Of one that spans processes, each reads its own shares."""
     if isinstance(mask, jax.core.Tracer):

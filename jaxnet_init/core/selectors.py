@@ -62,6 +62,10 @@ def _items(value: str | tuple[str, ...]) -> tuple[str, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
+# A selector, or several of which any may match.
+type Where = str | select | Sequence[str | select]
+
+
 def as_selector(value: object, name: str) -> select:
     """Check a glob or a `select`."""
     if not isinstance(value, str | select):
@@ -101,7 +105,7 @@ class SelectableTable(dict[str, Param]):
         super().__init__(node.table)
         self._node = node
 
-    def select(self, where: object) -> set[str]:
+    def select(self, where: Where | None) -> set[str]:
         """The paths that a selector, or any of a tuple of them, matches; all, if it is None."""
         if where is None:
             return set(self)

@@ -22,10 +22,10 @@ from jaxnet_init.core.trees import subtree
 from jaxnet_init.core.wiring import Signal
 from jaxnet_init.graph import forms
 from jaxnet_init.graph.forms import Form
+from jaxnet_init.graph.inferred import NO_VALUES
 from jaxnet_init.graph.reading import Reading
 from jaxnet_init.graph.signals import signals_of
 from jaxnet_init.graph.traced import changed_in, trace_function
-from jaxnet_init.initializers.given import original
 
 _OPTIONS = ("key", "train", "mask")
 
@@ -125,7 +125,7 @@ class Adopted(Foreign):
 
         table: Table = {}
         for path, param in reading.table.items():
-            values = _NO_VALUES._unchecked(values=own[path])
+            values = NO_VALUES._unchecked(values=own[path])
             table[path] = param._unchecked(
                 init=values if param.is_supplied else None,
                 own=values,
@@ -222,9 +222,6 @@ class Adopted(Foreign):
 
     def __repr__(self) -> str:
         return f"adopt({show(self.source.fn)}, <{len(self.arrays)} arrays>)"
-
-
-_NO_VALUES = original(None)
 
 
 def _placement(array: jax.Array) -> Sharding | None:

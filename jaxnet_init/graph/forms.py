@@ -93,15 +93,18 @@ class Form:
         if not (isinstance(output, tuple) and len(output) == 2) or hasattr(output[1], "shape"):
             return {}
         leaves = dict(zip(leaf_paths(output[1]), jax.tree.leaves(output[1]), strict=True))
-        parts = {"": {path for path in leaves if self.kinds.get(path, "unmarked") != "unmarked"}}
-        for path in filter(None, self.kinds):
+        parts: dict[str, set[str]] = {}
+        for path in self.kinds:
             top, _, rest = path.partition("/")
             parts.setdefault(top, set()).add(rest)
-        # Some of Linen's collections, or else exactly one whole part of the tree, but not all.
-        tops = [top for top, rests in parts.items() if rests and (not top or rests == {*leaves})]
-        if not tops or (tops[0] and (len(tops) > 1 or len(parts) <= 2)):
+        # Exactly one whole entry of the tree, or else some of Linen's collections.
+        tops = [top for top, rests in parts.items() if rests == leaves.keys()]
+        if len(tops) == 1 < len(parts):
+            found = {join(tops[0], path): array for path, array in leaves.items()}
+        elif any(self.kinds[join("params", at)] == "parameter" for at in parts.get("params", ())):
+            found = {path: array for path, array in leaves.items() if path in self.kinds}
+        else:
             return {}
-        found = {join(tops[0], path): leaves[path] for path in parts[tops[0]]}
         return {
             path: array
             for path, array in found.items()

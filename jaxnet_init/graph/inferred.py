@@ -25,6 +25,9 @@ _HOW_TO_STATE = (
 )
 
 
+NO_VALUES = original(None)
+
+
 class InferredParam(Param):
     """A Param read from a function. What could not be read is None, and is never guessed.
 
@@ -48,7 +51,7 @@ class InferredParam(Param):
     is_recurrent: bool = static(default=False, kw_only=True)
     is_supplied: bool = static(default=False, kw_only=True)
     is_by_design: bool = static(default=False, kw_only=True)
-    own: original = leaf(default=original(None), kw_only=True)
+    own: original = leaf(default=NO_VALUES, kw_only=True)
     sharding: Sharding | None = static(default=None, kw_only=True)
     witness: Callable[[], jax.Array | None] | None = static(default=None, kw_only=True)
 
@@ -73,7 +76,7 @@ class InferredParam(Param):
         init = self.init or self.own
         if self.late_axes and not isinstance(init, Given | _Fitted):
             init = _Fitted(init)
-        return self._unchecked(init=init, witness=None)
+        return self._unchecked(init=init, own=NO_VALUES, witness=None)
 
     def is_on_purpose(self, values: Array, witness: Array | None) -> Array | bool:
         """Whether it is a bias of one constant other than 0, or zeros where those are a design."""

@@ -4,8 +4,11 @@ Keyed by a function, a cache would compile again for each new lambda, and would 
 an old one closed over. So a function is traced on every call, and keyed by what it computes.
 """
 
+import functools
+import os
 import weakref
 from collections.abc import Hashable
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,13 +17,18 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jaxnet_init.core import marks
 from jaxnet_init.graph.jaxprs import OWN_DERIVATIVE, Call, trace
 
+_JAX = f"{Path(jax.__file__).parent}{os.sep}"
+
 
 class Program:
     """The arrays that the jaxpr closed over become its first inputs."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.jaxpr = jaxpr.with_consts([])
-        self._key = _fingerprint(self.jaxpr, with_derivatives=True)
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return _fingerprint(self.jaxpr, with_derivatives=True)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
@@ -74,6 +82,9 @@ def _fingerprint(jaxpr: Jaxpr, with_derivatives: bool) -> Hashable:
         return eqn.primitive, value(params), marks.note_on(eqn), *map(atom, eqn.invars)
 
     def _derivative(eqn: JaxprEqn) -> Hashable:
+        if (eqn.params["call_jaxpr"].debug_info.func_filename or "").startswith(_JAX):
+            return None  # JAX's own rules close over nothing
+
         def pulled_back(*args: jax.Array) -> object:
             outputs, pull_back = jax.vjp(Call(eqn, "", [], [], ()).bind, *args)
             return pull_back(outputs)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.arrays import Arrays, Skeleton
@@ -89,7 +88,7 @@ def trace_function(
     def flat(arrays: list[jax.Array], inputs: Arrays) -> list[jax.Array]:
         given, (args, kwargs) = dict(zip(own, arrays, strict=True)), inputs.tree()
         if masks.is_over_steps(mask := kwargs.get("mask"), args):
-            marks.mark(marks.Mask(), jnp.asarray(mask, bool))
+            marks.mark(marks.Mask(), masks.real_steps(mask))
         output = fn(model := form.filled(given), *args, **kwargs)
         result, returned = Arrays.of(output), form.state_in(output)
         state = changed_in(model, given, form, "statistic") | returned
@@ -194,7 +193,7 @@ def _forward(
     outline, (args, named) = Outline.of(spec), inputs.tree()
     params = dict(zip(outline.params, arrays, strict=False))
     state = dict(zip(outline.statistics, arrays[len(params) :], strict=True))
-    x, *rest = args or [None]
+    x, *rest = args or [...]
     arguments = Arguments(tuple(rest), named, given.tree())
     output, statistics = forward(outline, params, state, x, arguments, key, train, mask)
     return Arrays.of(output), list(statistics.values())

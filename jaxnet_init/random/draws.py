@@ -10,15 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet_init.base.host import host_copy, on_host
+from jaxnet_init.base.host import host_copy
 from jaxnet_init.base.runtime import is_eager, own_transfers, vector_jit, working_dtype
+from jaxnet_init.base.types import Shape
 from jaxnet_init.random.keys import Keys, as_key, is_counter_based
-from jaxnet_init.random.rows import ROW, Distribution, Shape, draw_in_tiles, draw_together, rows_in
+from jaxnet_init.random.rows import ROW, Distribution, draw_in_tiles, draw_together, rows_in
 from jaxnet_init.random.shards import draw_in_shards
 from jaxnet_init.random.whole import map_uniform
 
 # Inside a program, sharing a tile saves compiling but costs a copy and the tile's memory.
 _MOST_SHARED_ROWS = 2**23 // ROW
+# Up to this size, the detour through NumPy costs more than an array that is asked for alone.
+_LARGEST_SMALL_DRAW = 2**19
 
 
 class Draw(NamedTuple):
@@ -48,11 +51,9 @@ def draw_shards(key: Any, draw: Draw, sharding: Any) -> jax.Array | None:
 def draw_one(key: Any, draw: Draw) -> jax.Array:
     """Make one array. A constant ignores `key`."""
     distribution, args, shape, dtype = draw
-    if is_eager():
-        if distribution is None and on_host(*args):
-            return jax.device_put(_host_constant(draw))
-        if distribution is not None and (keys := Keys.of(key)).on_host:
-            return draw_many(keys, [draw])[0]
+    is_large = distribution is not None and math.prod(shape) > _LARGEST_SMALL_DRAW
+    if is_large and (keys := Keys.of(key)).on_host:
+        return draw_many(keys, [draw])[0]
     with own_transfers():
         if distribution is not None:
             return _whole(as_key(key), distribution, args, shape, dtype)

@@ -16,6 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxnet_init.base import checks
 from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.types import Array, PyTree
+from jaxnet_init.core import masks
 from jaxnet_init.graph.jaxprs import Call, Walker, needed, read, sources, trace
 from jaxnet_init.graph.layers import FoundLayer, Tap, find_layers, mask_shape
 from jaxnet_init.graph.model import Origin
@@ -218,7 +219,7 @@ def _input_mask(survey: Survey, arrays: Sequence[jax.Array]) -> jax.Array | None
         return None
     mask, shape = arrays[survey.signature.mask], arrays[survey.input].shape
     fitted = mask_shape(mask.shape, shape, (len(shape) - 1,))
-    return fitted and mask.astype(bool).reshape(fitted)  # type: ignore[return-value]
+    return fitted and masks.real_steps(mask).reshape(fitted)  # type: ignore[return-value]
 
 
 def _probe(tap: Tap, is_measured: bool) -> jax.Array:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
-from jaxnet_init.base.runtime import is_eager
+from jaxnet_init.base.runtime import is_eager, own_transfers
 from jaxnet_init.base.shards import fetch
 from jaxnet_init.base.types import Array, PyTree
 from jaxnet_init.core.initialize import init_state
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import WEIGHT_ROLES
-from jaxnet_init.core.selectors import as_selectors, last_matches
+from jaxnet_init.core.selectors import Where, as_selectors, last_matches
 from jaxnet_init.core.spec import Layer, Spec, Wrapper
 from jaxnet_init.core.trees import read_state
 from jaxnet_init.graph.forms import arrays_in
@@ -47,7 +47,7 @@ def lsuv(
     spec_or_fn: Spec | Callable[..., PyTree],
     params: PyTree,
     *args: PyTree,
-    where: object = None,
+    where: Where | None = None,
     **options: PyTree,
 ) -> PyTree:
     """Rescale each weight layer, and zero its bias, so that its output has variance 1 on a batch.
@@ -76,7 +76,8 @@ def lsuv(
         traced = trace_call(spec_or_fn, params, args, options)
         reading = Reading(traced.signature, traced.arrays)
         plan = _Plan(reading, _chosen(traced, reading, where))
-    changed, variances = jax.jit(plan.calibrate)(traced.arrays)
+    with own_transfers():
+        changed, variances = jax.jit(plan.calibrate)(traced.arrays)
     report = functools.partial(_report, plan.refused)
     report(fetch(variances)) if is_eager() else jax.debug.callback(report, variances)
     if traced.form is None:
@@ -84,7 +85,7 @@ def lsuv(
     return traced.form.filled(arrays_in(params) | changed)
 
 
-def _chosen(traced: Traced, reading: Reading, where: object) -> Collection[str]:
+def _chosen(traced: Traced, reading: Reading, where: Where | None) -> Collection[str]:
     if where is None:
         return reading.table
     sites = [ParamInLayer(path, p, *p._in_layer(None, path)) for path, p in reading.table.items()]

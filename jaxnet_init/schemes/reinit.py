@@ -12,12 +12,12 @@ from jaxnet_init.core.queries import resolve
 from jaxnet_init.graph.adopt import adopt
 from jaxnet_init.graph.forms import arrays_in
 from jaxnet_init.initializers.given import original
-from jaxnet_init.presets.with_init import WithInit, as_rules
+from jaxnet_init.presets.with_init import Rules, WithInit
 from jaxnet_init.random.keys import as_key
 
 
 def reinit(
-    fn: Callable[..., PyTree], params: PyTree, key: jax.Array, *args: PyTree, rules: object
+    fn: Callable[..., PyTree], params: PyTree, key: jax.Array, *args: PyTree, rules: Rules
 ) -> PyTree:
     """Return `params` with what the rules match drawn again, by the fans that `adopt` reads.
 
@@ -38,7 +38,7 @@ def reinit(
     0.5
     """
     with located("reinit", instead_of=("adopt", "WithInit")):
-        key, rules, model = as_key(key), as_rules(rules, "rules"), adopt(fn, params, *args)
+        key, model = as_key(key), adopt(fn, params, *args)
         table = resolve(Outline(WithInit(model, rules), "loaded").params, None)
     chosen = {path: param for path, param in table.items() if not isinstance(param.init, original)}
     return model.source.form.filled(arrays_in(params) | draw_table(chosen, key, {}))

@@ -303,7 +303,7 @@ def test_bad_input(key):
         r"^lsuv: fn is the model Module itself": lambda: jx.lsuv(module, variables, X),
         r"^diagnose: fn is the model Module itself": lambda: jx.diagnose(module, variables, X),
         r"^lsuv: .*NNXModel itself; pass lambda model, x": lambda: jx.lsuv(NNXModel(rngs), X),
-        r"(?s)is NNXModel.*this takes specs": lambda: jx.summary(NNXModel(rngs)),
+        r"(?s)is NNXModel.*jx.adopt": lambda: jx.summary(NNXModel(rngs)),
         r"make_model is a NNXModel": lambda: jx.nnx.init(NNXModel(rngs), key),
         r"rules need example inputs": lambda: jx.nnx.init(NNXModel, key, rules=jx.presets.he()),
         r"fits the tree at 'a', 'b'.*\{'a': spec\}": lambda: jx.optimizer(NET, optax.sgd(1)).init(

@@ -169,12 +169,15 @@ def test_masked_steps_are_left_out(key, layer):
     assert_close(jx.lsuv(spec, params, padded, mask=mask), jx.lsuv(spec, params, X), 1e-4)
 
 
-def test_a_functions_mask_is_left_out():
+@pytest.mark.parametrize("form", [np.bool_, np.float32, lambda mask: np.where(mask, 0, -np.inf)])
+def test_a_functions_mask_is_left_out(form):
     def fn(w, x, mask):
         return jax.vmap(jax.vmap(lambda x: w @ x))(x)
 
     mask = normals(16, 6, seed=1) > 0
-    assert_unit(fn(jx.lsuv(fn, normals(8, 8), X * mask[..., None], mask=mask), X, None)[mask].var())
+    assert_unit(
+        fn(jx.lsuv(fn, normals(8, 8), X * mask[..., None], mask=form(mask)), X, None)[mask].var()
+    )
 
 
 def test_an_output_that_overflows_float16_at_first():
