@@ -1,6 +1,6 @@
 """What the core needs of a layer that stands for another library's model."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import jax
 
@@ -17,8 +17,8 @@ class Foreign(Layer):
         """Its parameters and statistics, by path."""
         raise NotImplementedError
 
-    def other_paths(self) -> Collection[str]:
-        """The leaves of the model's own form that are not in the table."""
+    def others(self) -> Mapping[str, jax.ShapeDtypeStruct | None]:
+        """The leaves of the model's own form that are not in the table, and each abstract one."""
         raise NotImplementedError
 
     def takes(self, name: str) -> bool:

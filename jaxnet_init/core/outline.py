@@ -29,7 +29,7 @@ class Outline:
         params, statistics: what is stored.
         derive: from stored arrays by path, those that the layers see.
         models: the nodes of adopted models.
-        others: the paths of the leaves that those have besides parameters and statistics.
+        others: by path, the leaves that those have besides parameters and statistics.
     """
 
     def __init__(self, spec: Spec, inits: Inits = "ignored") -> None:
@@ -41,7 +41,11 @@ class Outline:
         nodes = list(self.root.descendants())
         self.wrappers: list[Wrapper] = [node.spec for node in nodes if node.wrappers]
         self.models = [node for node in nodes if isinstance(node.spec, Foreign)]
-        self.others = {join(n.path, path) for n in self.models for path in n.spec.other_paths()}
+        self.others = {
+            join(node.path, path): abstract
+            for node in self.models
+            for path, abstract in node.spec.others().items()
+        }
         self.input_checks: InputChecks = {
             path: check
             for kind in {type(wrapper): None for wrapper in self.wrappers}
@@ -71,7 +75,7 @@ class Outline:
     def spare(self) -> set[str]:
         """What a model's own form holds besides the parameters."""
         paths = self.statistics if self.models else ()
-        return self.others | {*paths}
+        return {*self.others, *paths}
 
     def stored_sites(self) -> list[ParamInLayer]:
         """The parameters and the statistics, without those that are only derived."""

@@ -134,10 +134,9 @@ class Adopted(Foreign):
             )
         return table
 
-    def other_paths(self) -> list[str]:
-        return [
-            path for path in self.source.form.leaf_paths if path not in self.source.reading.table
-        ]
+    def others(self) -> dict[str, jax.ShapeDtypeStruct | None]:
+        source, table = self.source, self.source.reading.table
+        return {at: source.abstract.get(at) for at in source.form.leaf_paths if at not in table}
 
     def signals(self, x: Signal, path: str) -> list[Signal]:
         signals = signals_of(self.source.reading.uses, x, path)

@@ -136,7 +136,8 @@ def grad_with_stats(
 ) -> Step:
     """Return `(loss, grads, new state, layer_stats)`, all from the same two passes.
 
-    The gradients have the form of `params`, with zeros for its arrays that are no parameters.
+    The gradients have the form of `params`, with zeros for its arrays that are no parameters. For
+    a function, the new state is `{path: array}`.
     """
     traced, survey, arrays = _prepare(spec, params, (x, *inputs), loss, options)
     stats, (value, grads, state) = _in_program(survey, arrays, True)

@@ -132,6 +132,8 @@ def _output_shapes(
         {at: jax.ShapeDtypeStruct(table[at].shape, table[at].dtype) for at in paths}
         for paths in (outline.params, outline.statistics)
     )
+    abstract = {path: each for path, each in outline.others.items() if each is not None}
+    params = outline.nest(params | abstract)
     with jax.numpy_dtype_promotion("standard"):  # only shapes matter
         signature = trace_call(spec, params, [given], {"state": state}).signature
     return {layer.path: layer.shapes for layer in find_layers(Reading(signature).uses)}

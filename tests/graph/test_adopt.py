@@ -191,6 +191,14 @@ def test_an_abstract_model_allocates_nothing_and_needs_values(key, compiles):
     assert jx.merge(small, jax.jit(jx.init)(small, key))(X).shape == (2, 6, 3)
 
 
+def test_the_summary_of_an_abstract_model_with_random_streams():
+    def make(rngs):
+        return nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.Linear(4, 3, rngs=rngs))
+
+    spec = jx.adopt(lambda model, x: model(x), nnx.eval_shape(lambda: make(nnx.Rngs(0))), X)
+    assert "(7, 3)" in str(jx.summary(spec, (7, 4)))
+
+
 def test_an_nnx_model_keeps_its_mode_its_streams_and_its_shared_variables(key):
     rngs = nnx.Rngs(0)
     layer = nnx.Linear(4, 4, rngs=rngs)
