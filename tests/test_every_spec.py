@@ -25,6 +25,7 @@ def forward(spec, params, x, key, mask=None):
     return run(spec, params, x, key=key, train=True, mask=mask)
 
 
+@pytest.mark.slow
 class EverySpec(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_device=True)
     def test_init_and_apply(self):

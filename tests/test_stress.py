@@ -174,6 +174,7 @@ def test_a_used_spec_pickles_as_small_as_a_new_one():
 
 
 @cpu_only
+@pytest.mark.slow
 def test_thousands_of_inits_leave_nothing_behind(key, compiles):
     def inits(start, count):
         for number in range(start, start + count):

@@ -25,6 +25,9 @@ def wiring_of(root: Node, are_apart: Callable[[str], bool] = lambda _: False) ->
         spec = node.spec
         if isinstance(spec, Param):
             return Signal("weights", [x], [path]) if spec.role == "weight" else x
+        weights = (param.role == "weight" for param in node.table.values())
+        if isinstance(spec, Layer | Wrapper) and _is_unsaid(spec) and sum(weights) > node.is_leaf:
+            unclear[path or type(spec).__name__] = None
         if isinstance(spec, Wrapper):
             return spec.wire(x, functools.partial(part, ""))
         if isinstance(spec, Foreign):
@@ -35,10 +38,13 @@ def wiring_of(root: Node, are_apart: Callable[[str], bool] = lambda _: False) ->
             x = Signal("plain", [x], source=(path, node))
             if type(spec).wire is not Layer.wire:
                 return spec.wire(x, part)
-            weights = sum(param.role == "weight" for param in node.table.values())
-            if weights > node.is_leaf:
-                unclear[path or type(spec).__name__] = None
         return functools.reduce(lambda x, name: part(name, x), node.children, x)
 
     output = through(root, "", Signal(is_input=True))
     return Wiring([output], list(unclear))
+
+
+def _is_unsaid(spec: Layer | Wrapper) -> bool:
+    """Whether a user wrote its forward pass, and no `wire` to go with that."""
+    owner = next(kind for kind in type(spec).__mro__ if vars(kind).keys() & {"forward", "wire"})
+    return "wire" not in vars(owner) and not owner.__module__.startswith("jaxnet_init.")

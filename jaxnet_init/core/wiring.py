@@ -16,11 +16,14 @@ from typing import Literal, NamedTuple
 # How a signal comes from its inputs:
 #   plain: by any other function. Of several inputs, one may gate the other.
 #   weights: through a weight layer.
+#   scaled: times a learned factor.
 #   gate: through a squashing function, such as a sigmoid or a softmax.
 #   sum, concat: side by side, so that each input reaches the result unchanged.
 #   residual: as a shortcut plus a branch. An addition is whichever of the two it turns out to be.
 #   loop: at the end of a stack or a recurrence, which has no last layer of its own.
-type Kind = Literal["plain", "weights", "gate", "sum", "concat", "residual", "addition", "loop"]
+type Kind = Literal[
+    "plain", "weights", "scaled", "gate", "sum", "concat", "residual", "addition", "loop"
+]
 
 _SUMS = ("sum", "residual", "addition")
 
@@ -85,7 +88,7 @@ class Chain(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """A residual branch: the kernels in it, and how many copies of it a stack makes."""
+    """A residual branch: its own kernels, and how many copies of it a stack makes."""
 
     chain: Chain
     copies: int
@@ -119,15 +122,16 @@ class Wiring:
                 self._users.setdefault(each, []).append(signal)
         self.signals = sorted(self._users, key=lambda signal: signal.level)
         self._shortcuts: dict[Signal, Signal] = {}
+        self._detours: dict[Signal, int] = {}  # how much deeper each branch is than its shortcut
         self._terms: list[Term] = []
-        self._branches: list[Branch] = []
+        self._branches: dict[Signal, Branch] = {}
         for signal in self.signals:
             if signal.kind in _SUMS:
                 self._read_sum(signal)
 
     def branches(self) -> list[Branch]:
         """Every residual branch that has weights, outer ones first."""
-        return self._branches[::-1]
+        return [*self._branches.values()][::-1]
 
     def chain(self) -> Chain:
         """From the input to the outputs. The last layers are those of all outputs."""
@@ -173,6 +177,10 @@ class Wiring:
                     pending.append(user)
         return True
 
+    def _upstream(self, signal: Signal) -> Sequence[Signal]:
+        """Its inputs, without a residual branch. What only branches read is not on the stream."""
+        return [self._shortcuts[signal]] if signal in self._shortcuts else signal.inputs
+
     def _feeds(self, signal: Signal) -> list[Signal]:
         shortcut = self._shortcuts.get(signal)
         if shortcut is not None and shortcut.is_data:
@@ -197,11 +205,11 @@ class Wiring:
         for index, term in enumerate(total.inputs):
             reaches[term].add(index)
         between = []
-        for fork, _ in _backward(total.inputs, lambda signal: signal.inputs):
+        for fork, _ in _backward(total.inputs, self._upstream):
             if len(reaches[fork]) == len(total.inputs):
                 break
             between.append(fork)
-            for each in fork.inputs:
+            for each in self._upstream(fork):
                 reaches[each] |= reaches[fork]
         else:
             return
@@ -212,9 +220,14 @@ class Wiring:
             chains = [known.get(term, Chain()) for term in total.inputs]
             if (body := self._body(total, chains, own)) is not None:
                 self._shortcuts[total], own = total.inputs[1 - body], [own[body]]
+                self._detours[total] = max(chains[body].depth - chains[1 - body].depth, 0)
                 members = [path for signal in own[0] for path in signal.weights]
                 if chains[body].depth:
-                    self._branches.append(Branch(chains[body], math.prod(total.loops), members))
+                    self._branches[total] = Branch(chains[body], math.prod(total.loops), members)
+                # In a branch, `C h + D u` is the feed-through of a state-space layer.
+                for inner in own[0]:
+                    if inner in self._shortcuts and self._shortcuts[inner].kind == "scaled":
+                        self._branches.pop(inner, None)
         self._terms += [Term(total, signals) for signals in own]
 
     def _body(self, total: Signal, chains: list[Chain], own: list[list[Signal]]) -> int | None:
@@ -224,6 +237,8 @@ class Wiring:
         body = int((chains[1].direct, chains[1].depth) > (chains[0].direct, chains[0].depth))
         if (crossed := chains[1 - body].direct) >= min(chains[body].depth, 2):
             return None
+        if sum(user.kind == "addition" for user in self._users[total.inputs[body]]) > 1:
+            return None  # a branch is added once
         # A layer is no shortcut if it is added to block after block, as a time step's is, or if
         # it only lies beside another branch, and both are then added to the stream.
         is_handed_on = not self._shortcuts.keys().isdisjoint(own[body])
@@ -234,16 +249,16 @@ class Wiring:
         """The chain to each of these signals, from `start` if it follows from that."""
         chains, outside = ({start: Chain()}, len(start.loops)) if start else ({}, 0)
         for signal in signals:
-            before = [chains[each] for each in signal.inputs if each in chains]
+            before = [chains[each] for each in self._upstream(signal) if each in chains]
             if start and not before:
                 continue
             depth = max((chain.depth for chain in before), default=0)
             direct = max((chain.direct for chain in before), default=0)
+            copies = math.prod(signal.loops[outside:])
             if signal.weights:
-                copies = math.prod(signal.loops[outside:])
                 chains[signal] = Chain(depth + copies, direct + copies, tuple(signal.weights))
             elif signal in self._shortcuts:
-                chains[signal] = Chain(depth, chains.get(self._shortcuts[signal], Chain()).direct)
+                chains[signal] = Chain(depth + copies * self._detours[signal], direct)
             else:
                 chains[signal] = Chain(depth, direct, *_last(signal.kind, before))
         return chains

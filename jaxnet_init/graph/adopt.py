@@ -17,6 +17,7 @@ from jaxnet_init.core.context import Context
 from jaxnet_init.core.foreign import Foreign
 from jaxnet_init.core.node import Table
 from jaxnet_init.core.param import Param
+from jaxnet_init.core.paths import join
 from jaxnet_init.core.queries import resolve
 from jaxnet_init.core.trees import subtree
 from jaxnet_init.core.wiring import Signal
@@ -121,7 +122,7 @@ class Adopted(Foreign):
         reading, own = self.source.reading, self._own
 
         def witness(path: str) -> jax.Array | None:
-            return own.get(reading.witnesses.get(path))  # type: ignore[arg-type]
+            return own[other] if (other := reading.witnesses.get(path)) else None
 
         table: Table = {}
         for path, param in reading.table.items():
@@ -156,28 +157,30 @@ class Adopted(Foreign):
         seen = forms.arrays_in(params)
         model, arrays = self._model({path: seen[path] for path in ctx.node.table}, given)
         model = forms.in_inference(model) if ctx.is_frozen else model
-        args = (x, *ctx.arguments.inputs)[
-            : None if self.source.positional > 1 else self.source.positional
-        ]
-        if not is_eager():
+        args = (x, *ctx.arguments.inputs)
+        args = args if self.source.positional > 1 else args[: self.source.positional]
+        is_marked = ctx.mask is not None and not is_eager()
+        if is_marked:
             marks.mark(marks.Mask(), ctx.mask)
         output = self.source.fn(model, *args, **self._options(ctx, args))
-        if not is_eager() and ctx.mask is not None:
+        if is_marked:
             marks.mark(marks.Unmasked(), ctx.mask)
-        changed, returned = (
-            changed_in(model, arrays, form, "statistic", "other"),
-            form.state_in(output),
-        )
-        moved = {path: a for path, a in (changed | returned).items() if path in ctx.node.table}
-        for path, array in moved.items():
-            ctx.replace(train=True).update(path, array)  # the model goes by its own mode
-        if changed and form.fits(given):
-            is_apart = ctx.arguments.has_state or ctx.is_frozen
-            forms.write_back(
-                given, {p: a for p, a in changed.items() if not (is_apart and p in moved)}
-            )
-        is_pair = returned and returned.keys() <= moved.keys()
-        return output[0] if is_pair and len(returned) == len(jax.tree.leaves(output[1])) else output
+        changed = changed_in(model, arrays, form, "statistic", "other")
+        returned = form.state_in(output)
+        self._pass_on(changed | returned, ctx, given)
+        leaves = len(jax.tree.leaves(output[1])) if returned else None
+        is_only_state = len(returned.keys() & ctx.node.table.keys()) == leaves
+        return output[0] if is_only_state else output
+
+    def _pass_on(self, new: Mapping[str, jax.Array], ctx: Context, given: PyTree) -> None:
+        """New statistics go to the state. A model in its own form takes all that has no state."""
+        table, form = ctx.node.table, self.source.form
+        new = {path: array for path, array in new.items() if join(ctx.path, path) not in ctx.frozen}
+        for path in filter(table.__contains__, new):
+            ctx.replace(train=True).update(path, new[path])  # the model goes by its own mode
+        if new and form.is_mutable and form.fits(given):
+            apart = table if ctx.arguments.has_state else ()
+            forms.write_back(given, {path: new[path] for path in new if path not in apart})
 
     @property
     def _own(self) -> dict[str, jax.Array | None]:

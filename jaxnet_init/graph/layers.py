@@ -39,9 +39,9 @@ class Tap(NamedTuple):
     mask: Var | None
 
     @property
-    def loops(self) -> list[Call]:
+    def loops(self) -> list[Op]:
         """The scans around it, outermost first."""
-        return [call for call in self.step.calls if call.name == "scan"]
+        return [call for call in self.step.calls if isinstance(call, Op) and call.name == "scan"]
 
     @property
     def batch_axis(self) -> int | None:
@@ -65,7 +65,7 @@ class FoundLayer:
     activation: str | None
     paths: list[str]
     taps: list[Tap]
-    stacks: tuple[Call, ...] = ()
+    stacks: tuple[Op, ...] = ()
     part: Shape = ()
     shapes: tuple[Shape, ...] = ()
 
@@ -261,9 +261,8 @@ class _Finder:
         stacks = tuple(filter(self._is_stack, tap.loops))
         yield FoundLayer(path, kind, None, paths, [tap], stacks, shapes=(var.shape,))
 
-    def _is_stack(self, scan: Call) -> bool:
+    def _is_stack(self, scan: Op) -> bool:
         """Whether its steps have parameters of their own, or none at all."""
-        assert isinstance(scan, Op)
         consts, carries = scan.scan_layout()
 
         def has_parameters(variables: Iterable[Var]) -> bool:

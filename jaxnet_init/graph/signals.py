@@ -34,6 +34,7 @@ def signals_of(uses: Uses, x: Signal | None = None, path: str = "") -> dict[Var,
             if not (taken or any(use.role != "scale" for use in own)):
                 continue
             kind = "weights" if weights else _kind(op, taken, is_recurrent)
+            kind = "scaled" if len(taken) == 1 and [u.role for u in own] == ["scale"] else kind
             signal = Signal(kind, map(signals.__getitem__, taken), weights, loops=loops)
             # An index that is computed from floats only routes the signal, as a mask does.
             takes_floats = any(var.is_inexact for var in taken)

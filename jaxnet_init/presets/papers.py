@@ -26,7 +26,7 @@ def _branches(wiring: Wiring) -> list[Branch]:
     if wiring.unclear:
         raise ValueError(
             f"this preset scales residual branches, but cannot tell whether there are any in "
-            f"{listing(wiring.unclear)}; give that layer a wire method, or build it of jx.Residual"
+            f"{listing(wiring.unclear)}; give its class a wire method, or build it of jx.Residual"
         )
     return wiring.branches()
 
@@ -94,9 +94,10 @@ class fixup(Preset):
             raise ValueError(
                 "fixup finds no branch with weights; build blocks as x + f(x), with jx.Residual"
             )
-        if endless := [branch.members[-1] for branch in found if not branch.chain.last]:
+        if endless := [branch.members for branch in found if not branch.chain.last]:
+            inside = listing(endless[0]) or "other branches"
             raise ValueError(
-                f"fixup finds no last layer to zero in the branch of {endless[0]!r}; "
+                f"fixup finds no last layer to zero in the branch of {inside}; "
                 "end it with Dense or Conv"
             )
         count = sum(branch.copies for branch in found)

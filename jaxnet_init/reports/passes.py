@@ -6,99 +6,22 @@ size. So it leaves a scan or a `remat` as any gradient does.
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from jaxnet_init.base import checks
 from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.types import Array, PyTree
 from jaxnet_init.core import masks
-from jaxnet_init.graph.jaxprs import Call, Walker, needed, read, sources, trace
-from jaxnet_init.graph.layers import FoundLayer, Tap, find_layers, mask_shape
-from jaxnet_init.graph.model import Origin
-from jaxnet_init.graph.programs import Program
-from jaxnet_init.graph.reading import Reading
+from jaxnet_init.graph.jaxprs import Call, read
+from jaxnet_init.graph.layers import FoundLayer, Tap, mask_shape
 from jaxnet_init.graph.running import Values, finish, run_visiting
-from jaxnet_init.graph.traced import Signature, Traced
 from jaxnet_init.initializers import normal
 from jaxnet_init.reports import measures
-from jaxnet_init.reports.rows import ParamFacts, lay_out
-
-type Loss = Callable[[PyTree], jax.Array]
-
-
-class Survey:
-    """What a call shows without running. One object serves all equal calls, and so one program.
-
-    Attributes:
-        counted: the places of the outputs that the loss reads, or of all that depend on the data.
-        input: the place of the first input of floats, if there is one.
-    """
-
-    def __init__(
-        self,
-        signature: Signature,
-        loss: Program | None,
-        declared: tuple[tuple[str, ParamFacts], ...] | None,
-    ) -> None:
-        self.signature, self.loss, reading = signature, loss, Reading(signature)
-        self.model, self.layers = reading.model, find_layers(reading.uses)
-        graph, is_spec = self.model.graph, declared is not None
-        if not (self.layers or is_spec):
-            raise ValueError(
-                "the function has no dense, convolution, embedding or recurrent layer, and no "
-                "norm; pass the parameters second and a batch third"
-            )
-        found = (
-            ((p, ParamFacts.of(param)) for p, param in reading.table.items()) if not is_spec else ()
-        )
-        self.params = {path: p for path, p in declared or found if p.role != "statistic"}
-        self.counted = [
-            index
-            for index in (signature.outputs if loss is None else _read_by(loss, signature))
-            if graph.outputs[index].is_inexact
-            and self.model.origin(graph.outputs[index]) == Origin.DATA
-        ]
-        self.input = next((i for i in signature.data if graph.inputs[i].is_inexact), None)
-        wiring = reading.wiring([graph.outputs[index] for index in self.counted])
-        signals = [reading.signals.get(layer.taps[0].var) for layer in self.layers]
-        self.rows = lay_out(self.layers, signals, wiring, self.params, is_spec)
-
-
-_surveyed = functools.lru_cache(maxsize=16)(Survey)
-
-
-def survey_of(traced: Traced, loss: Loss | None) -> tuple[Survey, list[jax.Array]]:
-    """The survey, and the arrays that the loss closes over."""
-    signature, program, closed_over = traced.signature, None, []
-    avals = signature.program.jaxpr.out_avals[: len(signature.result.positions)]
-    if not any(jnp.issubdtype(avals[index].dtype, jnp.inexact) for index in signature.outputs):
-        raise TypeError("the output has no floats, and so no gradient; return the logits")
-    if loss is not None:
-        jaxpr = trace(lambda arrays: _one_float(loss(signature.result.filled(arrays))), avals)
-        program, closed_over = Program(jaxpr), list(jaxpr.consts)
-    declared = traced.declared
-    facts = (
-        None if declared is None else tuple((at, ParamFacts.of(p)) for at, p in declared.items())
-    )
-    return _surveyed(signature, program, facts), closed_over
-
-
-def _one_float(value: object) -> jax.Array:
-    if not (isinstance(value, jax.Array) and not value.ndim and checks.is_float(value.dtype)):
-        raise TypeError(f"loss returned {checks.brief(value)}; return one float, as with .mean()")
-    return value
-
-
-def _read_by(loss: Program, signature: Signature) -> list[int]:
-    inputs, ops, outputs = Walker().graph(loss.jaxpr)
-    taken = set(sources(needed(ops, outputs), outputs))
-    results = inputs[len(inputs) - len(signature.result.positions) :]
-    return [index for index in signature.outputs if results[index] in taken]
+from jaxnet_init.reports.survey import Survey
 
 
 class Seen(NamedTuple):
@@ -116,23 +39,19 @@ class Seen(NamedTuple):
         """`OF_OUTPUTS` and the size of the gradient, for each slice of the layer."""
         xp = numpy_for(self.grad)
         if self.measured is not None:
-            return xp.concatenate([self.measured, self.grad], -1).reshape(
-                -1, self.measured.shape[-1] + 1
-            )
+            table = xp.concatenate([self.measured, self.grad], -1)
+            return table.reshape(-1, table.shape[-1])
         loops = tap.loops
         stack = [axis for axis, loop in enumerate(loops) if loop in layer.stacks]
         steps = [axis for axis, loop in enumerate(loops) if loop not in layer.stacks]
         # A loop over examples holds the batch. In one over time, each step has its own.
-        mapped = [axis for axis in steps if not loops[axis].carries()]  # type: ignore[attr-defined]
+        mapped = [axis for axis in steps if not loops[axis].carries()]
         own = [] if tap.batch_axis is None else [len(loops) + tap.batch_axis]
         batch = (mapped or own or steps)[:1]
         y, grad = (_leading(array, stack, batch) for array in (self.output, self.grad))
         mask = _leading(self.mask, stack, batch)
-        parts = (
-            measures.of_outputs(y, mask, len(stack)),
-            measures.of_gradients(grad, mask, len(stack)),
-        )
-        return xp.concatenate(parts, 1)
+        outputs = measures.of_outputs(y, mask, len(stack))
+        return xp.concatenate([outputs, measures.of_gradients(grad, mask, len(stack))], 1)
 
 
 def _leading[A: (Array, Array | None)](array: A, stack: list[int], batch: list[int]) -> A:
@@ -159,56 +78,48 @@ def both_passes(survey: Survey, arrays: Sequence[jax.Array], *, in_place: bool) 
     graph, indices, signature = survey.model.graph, survey.model.indices, survey.signature
     arrays, closed_over = arrays[: len(graph.inputs)], arrays[len(graph.inputs) :]
     taps = [
-        (t, in_place and len(t.loops) == len(la.stacks)) for la in survey.layers for t in la.taps
+        (tap, in_place and len(tap.loops) == len(layer.stacks))
+        for layer in survey.layers
+        for tap in layer.taps
     ]
-    at_step: dict[Call, list[int]] = collections.defaultdict(list)
+    numbers: dict[Call, list[int]] = collections.defaultdict(list)
     for number, (tap, _) in enumerate(taps):
-        at_step[tap.step].append(number)
+        numbers[tap.step].append(number)
 
-    def visit(step: Call, values: Values, probes: list[jax.Array]) -> list[Seen]:
+    def visit(step: Call, values: Values, probes: dict[int, jax.Array]) -> dict[int, Seen]:
         finish(step, values)
-        return [
-            _tapped(*taps[n], values, probe) for n, probe in zip(at_step[step], probes, strict=True)
-        ]
+        return {number: _tapped(*taps[number], values, probes[number]) for number in numbers[step]}
 
     def forward(trained: Mapping[str, jax.Array], probes: list[jax.Array]) -> PyTree:
         new = {indices[path]: array for path, array in trained.items()}
         outputs, found = run_visiting(
             graph,
             [new.get(index, array) for index, array in enumerate(arrays)],
-            {step: functools.partial(visit, step) for step in at_step},
-            {step: [probes[number] for number in numbers] for step, numbers in at_step.items()},
+            {step: functools.partial(visit, step) for step in numbers},
+            {step: {number: probes[number] for number in own} for step, own in numbers.items()},
         )
-        seen = {
-            n: each
-            for step, own in at_step.items()
-            for n, each in zip(own, found[step], strict=True)
-        }
+        seen = [found[tap.step][number] for number, (tap, _) in enumerate(taps)]
         state = {path: outputs[index] for path, index in signature.new_state}
         if survey.loss is None:
             return [outputs[index] for index in survey.counted], (seen, state)
         results = outputs[: len(signature.result.positions)]
         return jaxpr_as_fun(survey.loss.jaxpr)(*closed_over, *results), (seen, state)
 
-    trained = {p: arrays[indices[p]] for p in survey.params if graph.inputs[indices[p]].is_inexact}
-    ends, pull_back, (seen, state) = jax.vjp(
-        forward, trained, [_probe(*t) for t in taps], has_aux=True
-    )
-    grads, sizes = pull_back(
-        [
-            _cotangent(end, i) if survey.loss is None else jnp.ones_like(end)
-            for i, end in enumerate(ends)
-        ]
-    )
-    grads = {
-        p: grads[p] if p in grads else jnp.zeros_like(arrays[indices[p]]) for p in survey.params
-    }
-    found = [seen[number]._replace(grad=size) for number, size in enumerate(sizes)]
+    params = {path: arrays[indices[path]] for path in survey.params}
+    trained = {path: a for path, a in params.items() if survey.model.var(path).is_inexact}
+    probes = [_probe(*each) for each in taps]
+    ends, pull_back, (seen, state) = jax.vjp(forward, trained, probes, has_aux=True)
     loss = None if survey.loss is None else ends[0]
-    return Passes(loss, grads, state, found, _input_mask(survey, arrays))
+    pulled = (
+        [_cotangent(*end) for end in enumerate(ends)] if loss is None else [jnp.ones_like(loss)]
+    )
+    grads, sizes = pull_back(pulled)
+    grads |= {path: jnp.zeros_like(a) for path, a in params.items() if path not in trained}
+    seen = [each._replace(grad=size) for each, size in zip(seen, sizes, strict=True)]
+    return Passes(loss, grads, state, seen, _input_mask(survey, arrays))
 
 
-def _cotangent(y: jax.Array, index: int) -> jax.Array:
+def _cotangent(index: int, y: jax.Array) -> jax.Array:
     """What is pulled back when there is no loss."""
     return jnp.zeros_like(y) + normal(1.0)(jax.random.key(index), y.shape, y.dtype)
 
@@ -219,7 +130,7 @@ def _input_mask(survey: Survey, arrays: Sequence[jax.Array]) -> jax.Array | None
         return None
     mask, shape = arrays[survey.signature.mask], arrays[survey.input].shape
     fitted = mask_shape(mask.shape, shape, (len(shape) - 1,))
-    return fitted and masks.real_steps(mask).reshape(fitted)  # type: ignore[return-value]
+    return masks.real_steps(mask).reshape(fitted) if fitted else None
 
 
 def _probe(tap: Tap, is_measured: bool) -> jax.Array:
@@ -239,9 +150,8 @@ def _tapped(tap: Tap, is_measured: bool, values: Values, probe: jax.Array) -> Se
     y = jax.lax.stop_gradient(y)
     if not is_measured:
         return Seen(y, mask, None)
-    return Seen(
-        None, None, measures.of_outputs(_leading(y, [], batch), _leading(mask, [], batch), 0)[0]
-    )
+    measured = measures.of_outputs(_leading(y, [], batch), _leading(mask, [], batch), 0)
+    return Seen(None, None, measured[0])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -21,9 +21,10 @@ from jaxnet_init.graph.forms import arrays_in
 from jaxnet_init.graph.traced import Traced, trace_call, with_arrays
 from jaxnet_init.reports import measures
 from jaxnet_init.reports.findings import find
-from jaxnet_init.reports.passes import Loss, Passes, Survey, both_passes, survey_of
+from jaxnet_init.reports.passes import Passes, both_passes
 from jaxnet_init.reports.report import Report
 from jaxnet_init.reports.rows import Rows, label
+from jaxnet_init.reports.survey import Loss, Survey, survey_of
 
 type Model = Spec | Callable[..., PyTree]
 
@@ -193,14 +194,8 @@ def _measured(survey: Survey, arrays: list[jax.Array], passes: Passes, xp: Modul
         values, grads = (xp.moveaxis(a, param.stack_axes, range(len(param.stack))) for a in pair)
         params.append(measures.of_params(values, grads, len(param.stack)))
     if (index := survey.input) is not None:
-        x = xp.asarray(arrays[index])
-        given = dict(
-            zip(
-                measures.OF_OUTPUTS,
-                measures.of_outputs(x if x.ndim > 1 else x.reshape(1, -1), passes.input_mask, 0)[0],
-                strict=True,
-            )
-        )
+        table = measures.of_outputs(xp.atleast_2d(arrays[index]), passes.input_mask, 0)
+        given = dict(zip(measures.OF_OUTPUTS, table[0], strict=True))
     return Stats(
         columns(layers, survey.rows.layer_order, (*measures.OF_OUTPUTS, "grad_mean_abs")),
         columns(params, survey.rows.param_order, measures.OF_PARAMS),

@@ -165,6 +165,7 @@ print([share.index[0].start for share in array.addressable_shards])
 """
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -43,6 +43,10 @@ BLOCKS = {
         (y := x + nn.softmax(x @ p["q"] @ (x @ p["k"]).T) @ (x @ p["a_out"])) + mlp(p, y, "b")
     ),
     "a projection": lambda p, x: (y := nn.relu(x @ p["skip"] + mlp(p, x, "a"))) + mlp(p, y, "b"),
+    "a feed-through": lambda p, x: (
+        (y := x + nn.gelu(jnp.cumsum(x @ p["B"], 0) @ p["C"] + x * p["D"][0]) @ p["a_out"])
+        + mlp(p, y, "b")
+    ),
     "in a remat": lambda p, x: (
         (y := x + jax.checkpoint(lambda x: mlp(p, x, "a"))(x)) + mlp(p, y, "b")
     ),
@@ -55,6 +59,16 @@ def test_the_writers_of_a_function(name):
     BLOCKS[name](params, X)
     spec = jx.adopt(lambda p, x: jnp.tanh(BLOCKS[name](p, x)), dict(params), X)
     assert set(scaled(jx.Repeat(spec, 2))) == {"a_out", "b_out"}
+
+
+def test_a_signal_that_every_block_reads_is_no_shortcut():
+    def fn(kernels, x):
+        time = x @ kernels[0]
+        for kernel in kernels[1:]:
+            x = x + jnp.tanh(x + time) @ kernel
+        return x
+
+    assert scaled(jx.adopt(fn, [normals(8, 8)] * 5, X)) == dict.fromkeys("1234", 0.5)
 
 
 def chain(*layers):
@@ -90,10 +104,24 @@ class WiredBlock(Block):
         return x + through("down", through("up", x))
 
 
+class Skipped(jx.Wrapper):
+    def forward(self, params, x, ctx):
+        return x + super().forward(params, x, ctx)
+
+
+class SkippedSeries(jx.Sequential):
+    def forward(self, params, x, ctx):
+        return x + super().forward(params, x, ctx)
+
+
 @pytest.mark.parametrize("preset", [jx.presets.gpt2(), jx.presets.fixup()])
-def test_a_users_block_is_not_guessed_at(preset):
-    with pytest.raises(ValueError, match=r"residual branches.*'block_0'.*wire method"):
-        jx.describe(jx.WithInit(jx.Sequential(jx.Residual(DENSE), Block()), preset))
+@pytest.mark.parametrize(
+    "block",
+    [Block(name="own"), Skipped(DENSE.replace(name="own")), SkippedSeries(DENSE, name="own")],
+)
+def test_a_users_block_is_not_guessed_at(preset, block):
+    with pytest.raises(ValueError, match=r"residual branches.*'own'.*wire method"):
+        jx.describe(jx.WithInit(jx.Sequential(jx.Residual(DENSE), block), preset))
 
 
 def test_a_users_block_says_how_it_is_wired():

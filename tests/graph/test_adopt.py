@@ -84,6 +84,7 @@ def wrappers(spec):
     ]
 
 
+@pytest.mark.slow
 def test_every_wrapper_and_container(net, key):
     spec, y = net.adopted(), net(copied(net.own))
     for wrapped, expected in [
@@ -156,6 +157,7 @@ def test_what_is_no_parameter_stays(net, key):
 
 @cpu_only
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.slow
 def test_shardings_are_kept(net, key, axis_type):
     mesh = cpu_mesh(axis_type)
 
@@ -212,6 +214,13 @@ def test_an_nnx_model_keeps_its_mode_its_streams_and_its_shared_variables(key):
     assert_close(jx.apply(spec, own, X), layer(layer(X)))
     merged = jx.merge(spec, jx.init(spec, key))
     assert merged.layers[0].kernel is merged.layers[2].kernel
+
+
+def test_frozen_statistics_stay_in_the_own_form():
+    rngs = nnx.Rngs(0)
+    own = nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.BatchNorm(4, momentum=0.5, rngs=rngs))
+    jx.apply(jx.Frozen(jx.adopt(lambda model, x: model(x), own, X), where="layers/0/*"), own, X)
+    assert [(layer.var[...] != 1).any() for layer in own.layers] == [False, True]
 
 
 def test_a_linen_model_trains_on_its_params_collection_and_returns_its_cache(key):

@@ -104,6 +104,7 @@ def test_a_healthy_model_is_not_flagged(key, model, x):
 
 
 @pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.slow
 def test_a_spec_and_its_function_get_the_same_rows_and_findings(key, name):
     net, x = FAULTY[name][0].net(), FAULTY[name][0].x
     params, options = jx.init(net, key), {"key": key, "train": True}

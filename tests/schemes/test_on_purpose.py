@@ -42,6 +42,7 @@ CASES = {
 @pytest.mark.filterwarnings("ignore:lsuv could not calibrate")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.slow
 def test_what_is_kept(key, name, traced):
     use, values, is_kept = CASES[name]
     params = {"w": normals(8, 8, seed=1), "v": normals(8, 8, seed=2), "own": values}
