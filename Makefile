@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 # A file's tests share compiled programs, so each file stays with one worker.
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-all lint bench peers
+.PHONY: demo test test-slow test-all lint bench accelerator peers
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-demo
@@ -28,6 +28,15 @@ lint: $(VENV)/has-lint
 
 bench: peers $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# For a GPU or a TPU. JAX_BUILD is JAX's name for its build, such as cuda13 or tpu.
+JAX_BUILD ?= cuda13
+accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+accelerator: $(VENV)/has-test
+	$(INSTALL) "jax[$(JAX_BUILD)]"
+	$(BIN)/python -m pytest -q -m "not slow" tests/random tests/noise tests/core/test_*init.py \
+		tests/core/test_destinations.py tests/interop/test_fast_init*.py
+	$(BIN)/python -m benchmarks.accelerator
 
 peers: $(VENV)/has-peers
 	$(INSTALL) --no-deps --group keras

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import adopted, dropout, foreign, init, networks, reports, weights
+from benchmarks import adopted, destinations, dropout, foreign, init, networks, reports, weights
 from benchmarks.sweep import dropouts, initializers, layers, queries
 
 BENCHMARKS = {
@@ -16,6 +16,8 @@ BENCHMARKS = {
     "step": dropout.step,
     "first": init.first,
     "later": init.later,
+    "mesh": destinations.mesh,
+    "beside-torch": destinations.beside_torch,
     "memory": init.memory,
     "scaling": init.scaling,
     "initializers": initializers.initializers,

@@ -16,8 +16,8 @@ _TARGETS = {
     "conv net in bfloat16": 12,
     "conv net in NNX": 12,
     "ResNet-50": 12,
-    "transformer": 5,
-    "transformer, scanned": 5,
+    "transformer": 20,
+    "transformer, scanned": 8,
     "GPT-2, scanned": _NOT_SLOWER,
     "BiLSTM, with orthogonal kernels": _NOT_SLOWER,
     "Equinox MLP": _NOT_SLOWER,
@@ -31,8 +31,11 @@ _TARGETS = {
 def fast_init() -> None:
     for name, target in _TARGETS.items():
         call = partial(workloads.unmodified, name=name)
-        contenders = {OURS: partial(call, fast=True), "jax.jit": partial(call, fast=False)}
-        first_calls(f"First init: {name}", contenders, {"jax.jit": round(target, 2)}, rounds=3)
+        contenders = {OURS: partial(call, how="ours"), "jax.jit": partial(call, how="jit")}
+        if name.startswith("transformer"):  # whose few shapes repeat, which suits eager calls
+            contenders["eager"] = partial(call, how="eager")
+        targets = dict.fromkeys(["jax.jit", "eager"], round(target, 2))
+        first_calls(f"First init: {name}", contenders, targets, rounds=3)
 
 
 def modules() -> None:

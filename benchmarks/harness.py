@@ -37,8 +37,9 @@ def medians(
 
 
 def in_fresh_process(workload: Callable[..., Any], **arguments: Any) -> dict[str, float]:
-    """Run one measurement of `benchmarks.fresh`."""
-    command = [sys.executable, "-m", "benchmarks.fresh", workload.__name__, json.dumps(arguments)]
+    """Run one measurement of `benchmarks.fresh`. `later=n` also times that many later calls."""
+    name = f"{workload.__module__}:{workload.__name__}"
+    command = [sys.executable, "-m", "benchmarks.fresh", name, json.dumps(arguments)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -48,7 +49,7 @@ def first_calls(
     targets: Mapping[str, float] = {},
     limits: Mapping[str, float] = {},
     rounds: int = 5,
-) -> None:
+) -> dict[str, float]:
     """Report the median first call of each `functools.partial` of a workload."""
     runs = [
         {name: in_fresh_process(each.func, **each.keywords) for name, each in contenders.items()}
@@ -60,6 +61,7 @@ def first_calls(
     )
     report(title, call, targets, limits)
     print("  not counted, set-up:", ", ".join(f"{k} {time:.2f} s" for k, time in start.items()))
+    return call
 
 
 def verdict(met: bool) -> str:

@@ -147,7 +147,7 @@ def read_file(path: str) -> Callable[[], Any]:
     return lambda: list(load_file(path).values())
 
 
-def unmodified(name: str, fast: bool) -> Callable[[], Any]:
+def unmodified(name: str, how: str) -> Callable[[], Any]:
     """The init function of a model that knows nothing of this library."""
     import equinox as eqx
     import haiku as hk
@@ -168,8 +168,8 @@ def unmodified(name: str, fast: bool) -> Callable[[], Any]:
             lambda key: [nnx.Conv(*w, (3, 3), rngs=r) for r in [nnx.Rngs(key)] for w in widths]
         ],
         "ResNet-50": lambda: (twins.ResNet().init, image),
-        "transformer": lambda: (twins.GPT(1000, 64, 128, 4, 4, 0.1, False).init, ids),
-        "transformer, scanned": lambda: (twins.GPT(1000, 64, 128, 4, 4, 0.1).init, ids),
+        "transformer": lambda: (twins.GPT(1000, 64, 128, 4, 12, 0.1, False).init, ids),
+        "transformer, scanned": lambda: (twins.GPT(1000, 64, 128, 4, 12, 0.1).init, ids),
         "GPT-2, scanned": lambda: (twins.GPT(50257, 1024, 768, 12, 12, 0.1).init, ids),
         "BiLSTM, with orthogonal kernels": lambda: (twins.Tagger(999, 32, 64, 5, 0.1).init, ids),
         "Equinox MLP": lambda: [
@@ -184,7 +184,7 @@ def unmodified(name: str, fast: bool) -> Callable[[], Any]:
             image,
         ),
     }[name]()
-    run = functools.partial(jx.fast_init, init) if fast else jax.jit(init)
+    run = {"ours": functools.partial(jx.fast_init, init), "jit": jax.jit(init), "eager": init}[how]
     return lambda: jax.tree.leaves(run(key, *args))
 
 

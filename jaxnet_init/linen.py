@@ -9,14 +9,14 @@ from flax import linen as nn
 from flax.core import unfreeze
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnet_init.base import checks
+from jaxnet_init.base import checks, shards
 from jaxnet_init.base.arrays import Arrays
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.spec import Layer, Wrapper, as_module
 from jaxnet_init.interop import hosting
-from jaxnet_init.interop.fast_init import fast_init
+from jaxnet_init.interop.fast_init import begin
 from jaxnet_init.noise.selu import STANDARD
 from jaxnet_init.presets.with_init import Rules
 from jaxnet_init.random.keys import as_key
@@ -123,7 +123,8 @@ def init(
     """Return `model.init(rngs, *args, **kwargs)` through `jx.fast_init`, and then apply `rules`.
 
     Arguments other than arrays, such as `train=False`, stay static, and a `jax.ShapeDtypeStruct`
-    stands for zeros. `rules` are those of `jx.reinit`, over the paths within `"params"`.
+    stands for zeros. `rules` are those of `jx.reinit`, over the paths within `"params"`. On a mesh,
+    a variable in an `nn.Partitioned` box goes where its names say.
 
     >>> from flax import linen as nn
     >>> rules = {"bias": jx.initializers.ones}
@@ -146,14 +147,33 @@ def init(
         )
         return method(first, *args, **kwargs | options)
 
-    variables = fast_init(lambda streams, real: call(model.init, streams, real), streams, real)
-    if rules is None:
-        return variables
+    def placed(streams: PyTree, real: PyTree) -> PyTree:
+        return jax.tree.map(_as_its_box_says, call(model.init, streams, real), is_leaf=_is_box)
 
     def forward(params: PyTree, real: PyTree) -> PyTree:
         # Without the other collections, the call is that of `init`: a cache takes no step.
         return call(model.apply, {"params": params}, real, rngs=streams, mutable=True)[0]
 
-    key = streams.get("params", next(iter(streams.values())))
-    params = reinit(forward, variables.get("params"), key, real, rules=rules)
-    return type(variables)({**variables, "params": params})
+    def with_rules(variables: PyTree) -> PyTree:
+        key = streams.get("params", next(iter(streams.values())))
+        params = reinit(forward, variables.get("params"), key, real, rules=cast("Rules", rules))
+        return type(variables)({**variables, "params": params})
+
+    return begin(placed, streams, real).finish(None if rules is None else with_rules)
+
+
+def _is_box(node: object) -> bool:
+    return isinstance(node, nn.Partitioned)
+
+
+def _as_its_box_says(node: PyTree) -> PyTree:
+    """`model.init` applies a box's constraint to what the layer reads, not to what it returns."""
+    if not _is_box(node):
+        return node
+    mesh = jax.sharding.get_abstract_mesh() if node.mesh is None else node.mesh
+    if not mesh.explicit_axes:
+        return node.replace_boxed(node.unbox())
+    spec = node.get_partition_spec()
+    if isinstance(node, nn.LogicallyPartitioned):
+        spec = nn.logical_to_mesh_axes(spec, node.rules)
+    return node.replace_boxed(shards.place(node.value, jax.NamedSharding(mesh, spec)))

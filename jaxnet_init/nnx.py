@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 from flax import nnx
@@ -14,7 +14,7 @@ from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.spec import Layer, Sealed, Wrapper, as_module
 from jaxnet_init.interop import hosting
-from jaxnet_init.interop.fast_init import fast_init
+from jaxnet_init.interop.fast_init import begin
 from jaxnet_init.noise.selu import STANDARD, as_fixed_point
 from jaxnet_init.presets.with_init import Rules
 from jaxnet_init.random.keys import as_key
@@ -196,7 +196,8 @@ def init[Model](
 ) -> Model:
     """Return `make_model(nnx.Rngs(key))` through `jx.fast_init`, and then apply `rules`.
 
-    `rules` are those of `jx.reinit`. They need example inputs in `args`, for `model(*args)`.
+    Each variable goes where its sharding metadata says. `rules` are those of `jx.reinit`. They need
+    example inputs in `args`, for `model(*args)`.
 
     >>> from flax import nnx
     >>> make = lambda rngs: nnx.Linear(3, 2, rngs=rngs)
@@ -217,15 +218,18 @@ def init[Model](
     def make(key: jax.Array) -> tuple[nnx.GraphDef[Model], *tuple[nnx.State, ...]]:
         return nnx.split(make_model(nnx.Rngs(key)), nnx.Param, ...)
 
-    def forward(params: PyTree, *args: PyTree) -> PyTree:
-        model: Any = nnx.merge(graph, params, rest, copy=True)
-        return model(*args)
+    def with_rules(parts: PyTree) -> PyTree:
+        graph, params, rest = parts
+
+        def forward(params: PyTree, *args: PyTree) -> PyTree:
+            model: Any = nnx.merge(graph, params, rest, copy=True)
+            return model(*args)
+
+        return graph, reinit(forward, params, key, *args, rules=cast("Rules", rules)), rest
 
     # Variables that are mutable under a trace cannot leave one.
     with nnx.var_defaults(hijax=False, ref=False):
-        graph, params, rest = fast_init(make, key)
-        if rules is not None:
-            params = reinit(forward, params, key, *args, rules=rules)
-        model = nnx.merge(graph, params, rest)
+        parts = begin(make, key).finish(None if rules is None else with_rules)
+        model: Model = nnx.merge(*parts)
     defaults = nnx.var_defaults()
     return nnx.with_vars(model, **defaults) if any(defaults.values()) else model

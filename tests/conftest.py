@@ -55,13 +55,13 @@ def x64():
 
 @pytest.fixture
 def compiles():
-    """A list that gains an item for each program that XLA compiles."""
-    events = []
+    """A list that gains the name of each program that XLA compiles."""
+    names = []
 
-    def listen(event, duration, **_):
+    def listen(event, duration, fun_name=None):
         if event.endswith("backend_compile_duration"):
-            events.append(duration)
+            names.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
+    yield names
     jax.monitoring.unregister_event_duration_listener(listen)

@@ -4,12 +4,9 @@ Every eager `jnp` call on a new shape compiles a program. On a CPU device, NumPy
 work with no compiling, and its buffer then becomes a `jax.Array` with no copy.
 """
 
-import itertools
 import math
 import mmap
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import EllipsisType, ModuleType
 
 import jax
@@ -42,10 +39,9 @@ def numpy_for(*arrays: ArrayLike) -> ModuleType:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
-def home_of(*values: object) -> jax.Device | None:
-    """The device that single-device values are committed to, where results belong too."""
-    committed = (value for value in values if isinstance(value, jax.Array) and value.committed)
-    return next((device for value in committed for device in value.devices()), None)
+def compact(array: np.ndarray) -> np.ndarray:
+    """The array with each broadcast axis cut to length 1."""
+    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
 def host_buffer(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -56,30 +52,13 @@ def host_buffer(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return block[start : start + length].view(dtype).reshape(shape)
 
 
-@contextmanager
-def paging_in(buffers: Sequence[np.ndarray]) -> Iterator[None]:
-    """While the body runs, have the system map unfilled buffers, which costs as much as filling."""
-    pieces = (
-        buffer.reshape(-1).view(np.uint8)[start : start + _PAGING_STEP : mmap.PAGESIZE]
-        for buffer in buffers
-        for start in range(0, buffer.nbytes, _PAGING_STEP)
-    )
-    done = threading.Event()
-
-    def touch() -> None:
-        for piece in itertools.takewhile(lambda _: not done.is_set(), pieces):
-            piece[:] = 0
-
-    if sum(buffer.nbytes for buffer in buffers) < _PAGING_STEP:
-        yield
-        return
-    thread = threading.Thread(target=touch)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+def page_in(buffers: Sequence[np.ndarray], until: Callable[[], bool]) -> None:
+    """While waiting, have the system map unfilled buffers, which costs as much as filling them."""
+    for buffer in buffers:
+        for start in range(0, buffer.nbytes, _PAGING_STEP):
+            if until():
+                return
+            buffer.reshape(-1).view(np.uint8)[start : start + _PAGING_STEP : mmap.PAGESIZE] = 0
 
 
 def host_copy(values: ArrayLike, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

@@ -19,6 +19,8 @@ with jax.core.eval_context():
 # The scope of a choice between forms that compute the same.
 SAME_ON_CPU = "same_on_cpu"
 
+WIDE_VECTORS: dict[str, str | bool | int] = {"xla_cpu_prefer_vector_width": 512}
+
 
 def is_eager() -> bool:
     """Whether no transformation is tracing. Concrete arguments do not prove that."""
@@ -34,8 +36,8 @@ def quicker_on_cpu(
 
 
 def own_transfers() -> contextlib.AbstractContextManager[None]:
-    """Let this library's scalars reach the device. A user's transfer guard is about their data."""
-    return jax.transfer_guard_host_to_device("allow")
+    """Let this library's keys and values move. A user's transfer guard is about their data."""
+    return jax.transfer_guard("allow")
 
 
 def working_dtype(dtype: DTypeLike) -> np.dtype:
@@ -89,8 +91,9 @@ def vector_jit[Function: Callable[..., object]](
     def decorate(function: Function) -> Function:
         nested = jax.jit(function, static_argnames=static_argnames)
         # Only an outermost jit may carry compiler options.
-        options = {"xla_cpu_prefer_vector_width": 512}
-        outermost = jax.jit(function, static_argnames=static_argnames, compiler_options=options)
+        outermost = jax.jit(
+            function, static_argnames=static_argnames, compiler_options=WIDE_VECTORS
+        )
 
         @functools.wraps(function)
         def call(*args: object, **kwargs: object) -> object:

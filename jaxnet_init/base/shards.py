@@ -14,7 +14,7 @@ from jaxnet_init.base.types import PyTree
 def as_sharding(value: object, name: str) -> Sharding:
     """A sharding, or a `PartitionSpec` on the current mesh."""
     if isinstance(value, Sharding):
-        return value
+        return concrete(value, jax.sharding.get_mesh()) if is_eager() else value
     if not isinstance(value, jax.P):
         raise TypeError(
             f"{name} is {checks.brief(value)}; pass jax.NamedSharding(mesh, jax.P(...))"
@@ -25,6 +25,13 @@ def as_sharding(value: object, name: str) -> Sharding:
             f"{name} is {value}, but no mesh is set; pass jax.NamedSharding(mesh, {value})"
         )
     return NamedSharding(mesh, value)
+
+
+def concrete(sharding: Sharding, mesh: jax.sharding.Mesh) -> Sharding:
+    """The sharding on `mesh`, if it names only the shape of such a mesh and no devices."""
+    if isinstance(sharding, NamedSharding) and sharding.mesh == mesh.abstract_mesh:
+        return sharding.update(mesh=mesh)
+    return sharding
 
 
 def check_divides(sharding: Sharding, shape: tuple[int, ...]) -> None:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.destinations import home_of
 from jaxnet_init.base.errors import located
-from jaxnet_init.base.host import home_of, host_buffer, host_copy, on_host
+from jaxnet_init.base.host import host_buffer, host_copy, on_host
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec

@@ -17,7 +17,7 @@ from jaxnet_init.core.queries import resolve
 from jaxnet_init.core.selectors import BySelector, by_selector, last_matches
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.initializers.given import original
-from jaxnet_init.random.draws import draw_many
+from jaxnet_init.random.draws import draw_from_host, draw_many
 from jaxnet_init.random.keys import Keys, as_key
 
 type Shardings = Sharding | jax.P | BySelector[Sharding | jax.P] | None
@@ -71,24 +71,34 @@ def draw_table(
     """An array for each path of a table that leaves nothing open."""
     require_values(table)
     shardings = {at: own for at, p in table.items() if (own := p.placement)} | {**shardings}
-    keys = Keys.for_paths(key, list(table))
     for path, param in table.items():
         with located(path or "Param"):
             _check_param(param, shardings.get(path))
+    with own_transfers():
+        return _draw_each(table, Keys.for_paths(key, list(table)), shardings)
+
+
+def _draw_each(table: Table, keys: Keys, shardings: Mapping[str, Sharding]) -> dict[str, jax.Array]:
     anywhere = keys.anywhere() if shardings else keys
-    arrays, plans = {}, {}
+    arrays, by_host, by_program = {}, {}, {}
     for index, (path, param) in enumerate(table.items()):
         with located(path or "Param"):
-            if path in shardings:
+            if (plan := param.init.plan(param)) is not None and plan.goes_by_host(keys):
+                by_host[index] = plan, shardings.get(path, keys.home)
+            elif path in shardings:
                 arrays[index] = param.init.fill(anywhere[index], param, shardings[path])
-            elif (plan := param.init.plan(param)) is not None:
-                plans[index] = plan
+            elif plan is not None:
+                by_program[index] = plan
             else:
                 array = param.init.fill(keys[index], param)
-                arrays[index] = array if keys.device is None else jax.device_put(array, keys.device)
-    if plans:
-        drawn = draw_many(keys.take(list(plans)), list(plans.values()))
-        arrays.update(zip(plans, drawn, strict=True))
+                arrays[index] = array if keys.home is None else jax.device_put(array, keys.home)
+    if by_program:
+        drawn = draw_many(keys.take(list(by_program)), list(by_program.values()))
+        arrays.update(zip(by_program, drawn, strict=True))
+    if by_host:
+        plans, destinations = zip(*by_host.values(), strict=True)
+        drawn = draw_from_host(keys.take(list(by_host)), plans, destinations)
+        arrays.update(zip(by_host, drawn, strict=True))
     return {path: arrays[index] for index, path in enumerate(table)}
 
 

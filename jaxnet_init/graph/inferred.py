@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxnet_init.base import shards
 from jaxnet_init.base.host import numpy_for, on_host
+from jaxnet_init.base.runtime import is_eager, own_transfers
 from jaxnet_init.base.types import Array, Shape
 from jaxnet_init.base.values import Value, leaf, static
 from jaxnet_init.core.param import Param
@@ -111,9 +112,16 @@ class InferredParam(Param):
         return super()._axis_order()
 
 
+# A device sends this many elements in far less time than it compiles a program to read them.
+_MOST_FETCHED = 2**20
+
+
 def _readable(array: Array) -> Array:
     """In NumPy if it can be, where no shape has to be compiled."""
-    return np.asarray(array) if on_host(array) else array
+    if not (isinstance(array, jax.Array) and is_eager() and array.is_fully_addressable):
+        return array
+    with own_transfers():
+        return np.asarray(array) if on_host(array) or array.size <= _MOST_FETCHED else array
 
 
 def _any(array: Array) -> Array:

@@ -31,7 +31,6 @@ _CALLS = (
 _CALLED = ("jaxpr", "call_jaxpr", "call")
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 WRITES = ("swap", "addupdate")  # to the `jax.Ref` that is their first input
-_PLACEMENTS = ("sharding", "in_shardings", "out_shardings", "devices", "dst_sharding", "mesh")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -131,14 +130,7 @@ class Op(Call):
 
 
 class Walker:
-    """Builds a graph, with every call inlined.
-
-    Attributes:
-        saw_placement: whether anything names a device, a mesh or a sharding.
-    """
-
-    def __init__(self) -> None:
-        self.saw_placement = False
+    """Builds a graph, with every call inlined."""
 
     def graph(self, jaxpr: Jaxpr, calls: tuple[Call, ...] = ()) -> Graph:
         inputs, ops = [Var(var.aval) for var in jaxpr.invars], list[Op]()
@@ -151,14 +143,12 @@ class Walker:
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             known[var] = Var(var.aval, value)
-            self.saw_placement |= getattr(value, "committed", False)
 
         def read(atoms: Iterable[Any]) -> list[Var]:
             return [Var(a.aval, a.val) if isinstance(a, Literal) else known[a] for a in atoms]
 
         for eqn in jaxpr.eqns:
             name, args = eqn.primitive.name, read(eqn.invars)
-            self.saw_placement |= _places(eqn)
             if (note := marks.note_on(eqn)) is not None:
                 ops.append(Op(eqn, "mark", args, [], calls, note=note))
                 results = args
@@ -199,16 +189,6 @@ def _called(eqn: JaxprEqn) -> Jaxpr | None:
 @functools.cache
 def _copying() -> JaxprEqn:
     return trace(jnp.copy, np.float32(0)).eqns[0]
-
-
-def _places(eqn: JaxprEqn) -> bool:
-    for name in _PLACEMENTS:
-        given = eqn.params.get(name)
-        for each in given if isinstance(given, tuple) else (given,):
-            is_place = isinstance(each, jax.sharding.Sharding | jax.Device) or name == "mesh"
-            if each and is_place and not getattr(getattr(each, "mesh", each), "empty", False):
-                return True
-    return False
 
 
 def trace(function: Callable[..., object], *args: object) -> Jaxpr:

@@ -181,7 +181,7 @@ class _Finder:
     def _recurrent(self, cell: Use) -> Iterator[FoundLayer]:
         loop = cell.shared_over[-1]
         paths = [use.path for use in self._uses if use.cell and loop in use.cell.shared_over[-1:]]
-        path = os.path.commonpath([path.rpartition("/")[0] for path in paths])  # noqa: PTH
+        path = os.path.commonpath([path.rpartition("/")[0] for path in paths])
         var = self._main_output(loop)
         is_stacked = loop.outputs.index(var) >= len(loop.carries()) and len(var.shape) > 2
         features = (0, len(var.shape) - 1)[not is_stacked :]  # time comes before the batch

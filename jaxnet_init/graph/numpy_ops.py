@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxnet_init.base.destinations import Destination
+from jaxnet_init.base.host import compact
 from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.graph.jaxprs import Op, Var
 from jaxnet_init.random.keys import is_counter_based
@@ -19,6 +21,9 @@ from jaxnet_init.random.threefry import threefry
 
 _KEY = jax.random.key_dtype("threefry2x32")
 _MOST_FOR_ERF = 2**12
+
+# These say where an array is, and change no value.
+PLACEMENTS = ("sharding_constraint", "reshard")
 
 # A parameter outside this list might change what a primitive means.
 _UNDERSTOOD = {
@@ -41,21 +46,16 @@ def to_numpy(value: ArrayLike, var: Var) -> np.ndarray:
     return np.asarray(value, var.aval.dtype)
 
 
-def to_jax(array: np.ndarray, var: Var, device: jax.Device | None) -> jax.Array:
+def to_jax(array: np.ndarray, var: Var, to: Destination) -> jax.Array:
     """Undo `to_numpy`."""
     if var.is_key:
-        return jax.random.wrap_key_data(jax.device_put(words(array), device), impl="threefry2x32")
-    return jax.device_put(array, device)
+        return jax.random.wrap_key_data(jax.device_put(words(array), to), impl="threefry2x32")
+    return jax.device_put(array, to)
 
 
 def words(keys: np.ndarray) -> np.ndarray:
     """Each key's two words, on a new last axis."""
     return np.stack(_halves(keys), axis=-1)
-
-
-def compact(array: np.ndarray) -> np.ndarray:
-    """The array with each broadcast axis cut to length 1."""
-    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
 def counts_up(op: Op) -> bool:
@@ -67,6 +67,8 @@ def counts_up(op: Op) -> bool:
 
 def evaluate(op: Op, args: list[np.ndarray]) -> list[np.ndarray] | None:
     """The outputs, or None if JAX has to compute them."""
+    if op.name in PLACEMENTS:
+        return args
     if not (_is_understood(op) and all(map(fits_numpy, op.outputs))):
         return None
     with np.errstate(all="ignore"):

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from types import EllipsisType
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.host import copy_into, home_of, host_buffer, host_copy, on_host
+from jaxnet_init.base.destinations import Shard, home_of, send
+from jaxnet_init.base.host import copy_into, host_buffer, on_host
 from jaxnet_init.base.runtime import is_eager
 from jaxnet_init.base.shards import place
 from jaxnet_init.base.types import Array
@@ -38,41 +40,46 @@ class Given(Initializer):
         return False
 
     def _fill_shards(self, key: jax.Array, target: Target, sharding: Sharding | None) -> jax.Array:
-        pieces = (_checked(piece, target) for piece in self.pieces(target))
+        def read() -> Iterator[Piece]:
+            return (_checked(piece, target) for piece in self.pieces(target))
+
+        pieces = read()
         index, values = first = next(pieces)
-        pieces_again = itertools.chain([first], pieces)
+        pieces = itertools.chain([first], pieces)
         if not (isinstance(values, np.ndarray) or on_host(values)):
-            slices = [jnp.asarray(values, target.dtype) for _, values in pieces_again]
+            slices = [jnp.asarray(values, target.dtype) for _, values in pieces]
             array = jnp.array(slices).reshape(target.shape)
-        elif sharding is not None and is_eager():
-            regions = sharding.addressable_devices_indices_map(target.shape)
-            buffers = _fill(list(regions.values()), pieces_again, target)
-            with jax.set_mesh(None):
-                shares = jax.device_put(buffers, list(regions))
-            return jax.make_array_from_single_device_arrays(target.shape, sharding, shares)
-        elif not index:
-            is_ready = self._owns_pieces() and _is_ready(values, target)
-            buffer = values if is_ready else host_copy(values, target.shape, target.dtype)
-            array = jax.device_put(buffer, home_of(values))
-        else:
-            whole = (slice(None),) * len(target.shape)
-            array = jax.device_put(_fill([whole], pieces_again, target)[0], home_of(values))
+            return array if sharding is None else place(array, sharding)
+
+        def fill(batch: Sequence[Shard]) -> list[np.ndarray]:
+            nonlocal pieces
+            if not index and self._owns_pieces() and _is_ready(values, batch[0], target):
+                return [values]
+            buffers = _fill(batch, pieces, target)
+            pieces = read() if index else iter([first])
+            return buffers
+
+        if is_eager():
+            return send([target], [sharding or home_of(values)], fill)[0]
+        array = jnp.asarray(fill([Shard.whole(target.shape)])[0])
         return array if sharding is None else place(array, sharding)
 
 
-def _is_ready(values: np.ndarray, target: Target) -> bool:
-    return bool(values.dtype == target.dtype and values.flags.c_contiguous)
+def _is_ready(values: np.ndarray, shard: Shard, target: Target) -> bool:
+    is_whole = shard.shape == values.shape and values.dtype == target.dtype
+    return bool(is_whole and values.flags.c_contiguous)
 
 
-def _fill(regions: list[Any], pieces: Iterable[Piece], target: Target) -> list[np.ndarray]:
-    """A host buffer for each region, which is a slice on every axis."""
-    spans = [[range(n)[cut] for n, cut in zip(target.shape, each, strict=True)] for each in regions]
-    buffers = [host_buffer([len(span) for span in each], target.dtype) for each in spans]
+def _fill(shards: Sequence[Shard], pieces: Iterable[Piece], target: Target) -> list[np.ndarray]:
+    """A host buffer for each shard."""
+    buffers = [host_buffer(shard.shape, target.dtype) for shard in shards]
     for index, values in pieces:
-        for buffer, region, each in zip(buffers, regions, spans, strict=True):
-            within = [span.index(at) for at, span in zip(index, each, strict=False) if at in span]
+        for buffer, shard in zip(buffers, shards, strict=True):
+            pairs = zip(index, shard.spans, strict=False)
+            within: list[int | EllipsisType] = [s.index(at) for at, s in pairs if at in s]
             if len(within) == len(index):
-                copy_into(buffer[*within, ...], np.asarray(values)[*region[len(index) :], ...])
+                within.append(...)
+                copy_into(buffer[tuple(within)], shard.cut(values, slice(len(index), None)))
     return buffers
 
 

@@ -1,5 +1,6 @@
 """Initializers that shape a kernel as a whole, one group, gate and slice at a time."""
 
+import functools
 import math
 
 import jax
@@ -8,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.runtime import quicker_on_cpu
 from jaxnet_init.base.types import Shape
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.initializers.protocol import Compiled, elementwise, is_complex, require_floats
@@ -155,7 +157,12 @@ def _choose_rows(key: jax.Array, shape: Shape, fraction: Scalar) -> jax.Array:
 
     u = map_uniform(lambda u: u, key, shape, count.dtype)
     rows_left = jnp.arange(rows, 0, -1, dtype=count.dtype)
-    return jax.lax.scan(choose, jnp.full(columns, count), (u, rows_left))[1]
+
+    def scan(unroll: int, u: jax.Array, rows_left: jax.Array) -> jax.Array:
+        return jax.lax.scan(choose, jnp.full(columns, count), (u, rows_left), unroll=unroll)[1]
+
+    # A GPU launches a kernel for each step. Unrolling would only slow the CPU's compile.
+    return quicker_on_cpu(functools.partial(scan, 16), functools.partial(scan, 1), u, rows_left)
 
 
 def _haar(key: jax.Array, rows: int, columns: int, target: Target) -> jax.Array:

@@ -16,10 +16,10 @@ from jaxnet_init.base import checks, shards
 from jaxnet_init.base.runtime import own_transfers, vector_jit, working_dtype
 from jaxnet_init.base.values import HeldFunction, Value
 from jaxnet_init.initializers.target import Target
+from jaxnet_init.random.counted import Distribution
 from jaxnet_init.random.distributions import REACH
 from jaxnet_init.random.draws import Draw, draw_one, draw_shards
 from jaxnet_init.random.keys import as_key
-from jaxnet_init.random.rows import Distribution
 
 
 class Initializer(Value):
@@ -72,7 +72,7 @@ class Initializer(Value):
             return self._fill_slices(key, target) if draw is None else draw_one(key, draw)
         sharding = shards.as_sharding(sharding, "the sharding")
         shards.check_divides(sharding, target.shape)
-        with shards.mesh_of(sharding):
+        with shards.mesh_of(sharding), own_transfers():
             array = None if draw is None else draw_shards(key, draw, sharding)
             return self._fill_shards(key, target, sharding) if array is None else array
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend.random import threefry_2x32
 
 from jaxnet_init.base.checks import brief
-from jaxnet_init.base.host import home_of, on_host
-from jaxnet_init.base.runtime import is_eager
+from jaxnet_init.base.destinations import Destination, home_of, host_device
+from jaxnet_init.base.runtime import is_eager, own_transfers
 from jaxnet_init.base.types import Array
 from jaxnet_init.random.threefry import threefry
 
@@ -46,19 +46,24 @@ def is_counter_based(impl: object) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Keys:
-    """A batch of keys as rows of words: in NumPy when on the host, else in JAX."""
+    """A batch of keys as rows of words: in NumPy when the host can draw with them, else in JAX.
+
+    Attributes:
+        home: for keys on the host, where what they draw belongs.
+    """
 
     words: Array
     impl: Any
-    device: jax.Device | None = None
+    home: Destination = None
 
     @classmethod
     def of(cls, key: jax.Array) -> Self:
         """The batch that holds only `key`."""
         key = as_key(key)
         words, impl = jax.random.key_data(key), jax.random.key_impl(key)
-        if impl == _THREEFRY and on_host(words):
-            return cls(np.asarray(words)[None], impl, home_of(words))
+        if impl == _THREEFRY and is_eager() and host_device() is not None:
+            with own_transfers():
+                return cls(np.asarray(words)[None], impl, home_of(words))
         return cls(words[None], impl)
 
     @classmethod
@@ -84,14 +89,14 @@ class Keys:
     def anywhere(self) -> Self:
         """The same keys, tied to no device."""
         words = np.asarray(self.words) if is_eager() else self.words
-        return dataclasses.replace(self, words=words, device=None)
+        return dataclasses.replace(self, words=words, home=None)
 
     def take(self, rows: Sequence[int]) -> Self:
         """The batch of these rows."""
         return dataclasses.replace(self, words=self.words[np.asarray(rows, np.int32)])
 
     def __getitem__(self, row: int) -> jax.Array:
-        words = jax.device_put(self.words[row], self.device) if self.on_host else self.words[row]
+        words = jax.device_put(self.words[row], self.home) if self.on_host else self.words[row]
         return jax.random.wrap_key_data(words, impl=self.impl)
 
 

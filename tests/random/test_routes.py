@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxnet_init as jx
 from jaxnet_init.random import distributions, rows
+from jaxnet_init.random.counted import OfUniform
 from tests.support import cpu_mesh, cpu_only
 
 UNIT = jx.initializers.uniform(1.0)
@@ -47,10 +48,11 @@ def test_small_large_and_many_arrays_under_jit(key):
 
 
 def test_counters_carry_into_the_high_word():
-    _, starts = rows._layout([(3,), (2**16, 2**16 + 1)])
+    _, starts = rows.layout([rows.blocks_of((3,)), rows.blocks_of((2**16, 2**16 + 1))], False)
     around_carry = starts[2**22 : 2**22 + 2]
-    words, args = np.uint32([[5, 6]] * 2), np.float32([[1, 0]] * 2)
-    drawn = rows._rows(distributions.uniform, words, around_carry, args, np.dtype("float32"))
+    words, args = np.uint32([[5, 6]] * 2), np.float32([[1, 1], [0, 0]])
+    formula = OfUniform(distributions.uniform, np.dtype("float32"))
+    drawn = rows.rows(formula, words, around_carry, *args)
     counters = np.arange(2**32 - 1024, 2**32 + 1024)
     a, b = threefry_2x32(words[0], np.uint32(np.divmod(counters, 2**32)))
     np.testing.assert_array_equal(drawn.ravel(), (np.asarray(a ^ b) >> 9) / 2**23)
@@ -68,7 +70,7 @@ def test_other_generators_give_jaxs_numbers_too(run, impl, partitionable):
 @cpu_only
 def test_new_shapes_compile_nothing(key, compiles):
     def net(start):
-        return [jx.Dense(width, width + 1) for width in range(start, start + 25)]
+        return [jx.Dense(width, width + 1) for width in range(start, start + 130)]
 
     jax.clear_caches()
     jx.init(net(100), key)
