@@ -4,6 +4,7 @@ Every eager `jnp` call on a new shape compiles a program. On a CPU device, NumPy
 work with no compiling, and its buffer then becomes a `jax.Array` with no copy.
 """
 
+import itertools
 import math
 import mmap
 from collections.abc import Callable, Sequence
@@ -50,6 +51,20 @@ def host_buffer(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     block = np.empty(length + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + length].view(dtype).reshape(shape)
+
+
+def staging_buffers(arrays: Sequence[tuple[Sequence[int], np.dtype]]) -> list[np.ndarray]:
+    """A `host_buffer` for each shape and dtype, all in one block that is freed as a whole.
+
+    The system gives a large block huge pages, which take far less time to map.
+    """
+    lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in arrays]
+    starts = list(itertools.accumulate((n + -n % _ALIGNMENT for n in lengths), initial=0))
+    block = host_buffer([starts[-1]], np.dtype(np.uint8))
+    return [
+        block[start : start + length].view(dtype).reshape(shape)
+        for start, length, (shape, dtype) in zip(starts, lengths, arrays, strict=False)
+    ]
 
 
 def page_in(buffers: Sequence[np.ndarray], until: Callable[[], bool]) -> None:

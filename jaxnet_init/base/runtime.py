@@ -40,6 +40,7 @@ def own_transfers() -> contextlib.AbstractContextManager[None]:
     return jax.transfer_guard("allow")
 
 
+@functools.cache
 def working_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype to compute in: float32 for the narrower floats, else `dtype` itself."""
     dtype = np.dtype(dtype)
@@ -83,6 +84,11 @@ def placed_by_compiler(function: Callable[..., jax.Array], spec: jax.P, *args: P
         return jax.sharding.auto_axes(function, out_sharding=placed)(*args)
 
 
+@functools.cache
+def _is_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def vector_jit[Function: Callable[..., object]](
     *static_argnames: str,
 ) -> Callable[[Function], Function]:
@@ -97,8 +103,7 @@ def vector_jit[Function: Callable[..., object]](
 
         @functools.wraps(function)
         def call(*args: object, **kwargs: object) -> object:
-            wide = is_eager() and jax.default_backend() == "cpu"
-            return (outermost if wide else nested)(*args, **kwargs)
+            return (outermost if is_eager() and _is_cpu() else nested)(*args, **kwargs)
 
         return cast(Function, call)
 

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxnet_init.base.destinations import Shard, host_device
-from jaxnet_init.base.host import host_buffer, page_in
+from jaxnet_init.base.destinations import Shard, host_device, is_host
+from jaxnet_init.base.host import host_buffer, page_in, staging_buffers
 from jaxnet_init.base.runtime import WIDE_VECTORS, own_transfers
 from jaxnet_init.random.counted import Counted, Formula
 from jaxnet_init.random.rows import ROW, blocks_of, layout, rows, rows_in
@@ -53,7 +53,10 @@ class Tiles:
     def draw(self, arrays: Sequence[Counted], shards: Sequence[Shard]) -> list[np.ndarray]:
         """A new buffer that holds shard i of array i."""
         pairs = list(zip(arrays, shards, strict=True))
-        buffers = [host_buffer(shard.shape, array.dtype) for array, shard in pairs]
+        wanted = [(shard.shape, array.dtype) for array, shard in pairs]
+        # On the host's own device a buffer becomes the parameter, and must be freed by itself.
+        stays = all(map(is_host, {holder for shard in shards for holder in shard.holders}))
+        buffers = [host_buffer(*each) for each in wanted] if stays else staging_buffers(wanted)
         members = collections.defaultdict(list)
         for (array, shard), buffer in zip(pairs, buffers, strict=True):
             if buffer.size:
