@@ -15,6 +15,7 @@ MODULES = {
     "jx.initializers": jx.initializers,
     "jx.presets": jx.presets,
     "jx.constraints": jx.constraints,
+    "jx.adapt": jx.adapt,
     "jx.linen": jx.linen,
     "jx.nnx": jx.nnx,
 }

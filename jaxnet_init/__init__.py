@@ -45,6 +45,8 @@ from jaxnet_init.layers.pooling import AvgPool, Flatten, GlobalAvgPool, MaxPool
 from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
 from jaxnet_init.noise.alpha import alpha_dropout, alpha_dropout_affine
 from jaxnet_init.noise.plain import dropout, gaussian_dropout, gaussian_noise
+from jaxnet_init.porting.compare import compare
+from jaxnet_init.porting.port import port
 from jaxnet_init.presets.moments import gain
 from jaxnet_init.presets.with_init import WithInit
 from jaxnet_init.random.keys import key_for
@@ -56,6 +58,8 @@ from jaxnet_init.reports.summary import summary
 from jaxnet_init.schemes.lsuv import lsuv
 from jaxnet_init.schemes.reinit import reinit
 from jaxnet_init.training.optimizer import decay_mask, optimizer
+from jaxnet_init.weights import adapt
+from jaxnet_init.weights.export import export
 from jaxnet_init.weights.pretrained import Pretrained
 from jaxnet_init.wrappers.frozen import Frozen
 from jaxnet_init.wrappers.noise import DropConnect, WeightNoise
@@ -124,7 +128,11 @@ __all__ = [
     "WeightNoise",
     "WithInit",
     "Wrapper",
+    "adapt",
     "adopt",
+    "compare",
+    "export",
+    "port",
     "alpha_dropout",
     "alpha_dropout_affine",
     "apply",

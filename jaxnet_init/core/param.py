@@ -1,7 +1,7 @@
 """One row of the table that every feature reads."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax.sharding import Sharding
@@ -53,6 +53,22 @@ def _as_derivation(value: object, name: str) -> Derivation:
     if not isinstance(value, Derivation):
         raise TypeError(f"{name} is {checks.brief(value)}; pass jx.Derived(function, inputs)")
     return value
+
+
+class Usage(NamedTuple):
+    """What a function shows of a parameter, besides its axes, that a checkpoint's layout needs.
+
+    Attributes:
+        has_axes: whether `in_axes` and `out_axes` are known.
+        order: the axes of one slice, in the order in which the data has them.
+        is_flipped: whether the function reverses a kernel's window itself.
+        channels: for a kernel that reads a flattened image with its channels last, their count.
+    """
+
+    has_axes: bool = True
+    order: Shape = ()
+    is_flipped: bool = False
+    channels: int | None = None
 
 
 class Param(Target):
@@ -112,6 +128,11 @@ class Param(Target):
     def placement(self) -> Sharding | None:
         """Where `init` puts it, unless it is told."""
         return None
+
+    @property
+    def usage(self) -> Usage:
+        """A spec's layers use their parameters as declared."""
+        return Usage()
 
     def _in_layer(self, layer: Value | None, name: str) -> tuple[Value | None, str]:
         """The layer and the name that selectors and presets go by."""

@@ -113,10 +113,14 @@ class SelectableTable(dict[str, Param]):
         return set(last_matches(rules, list(self._node.sites()), "where"))
 
 
+def is_glob(selector: select) -> bool:
+    """Whether its one glob says all."""
+    return isinstance(selector.path, str) and selector == select(selector.path)
+
+
 def shown(selector: select) -> str:
     """A selector as it is typed."""
-    is_glob = isinstance(selector.path, str) and selector == select(selector.path)
-    return repr(selector.path if is_glob else selector)
+    return repr(selector.path if is_glob(selector) else selector)
 
 
 def _repair(selector: select, paths: Paths) -> str:

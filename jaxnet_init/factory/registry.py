@@ -76,9 +76,10 @@ def _built_in() -> dict[str, Any]:
     """Whatever the package exports, so that there is no second list to keep."""
     package = importlib.import_module("jaxnet_init")
     modules = {package: "", package.initializers: "", package.constraints: ""}
+    modules |= {package.presets: "presets.", package.adapt: "adapt."}
     exports = {
         prefix + name: getattr(module, name)
-        for module, prefix in (modules | {package.presets: "presets."}).items()
+        for module, prefix in modules.items()
         for name in module.__all__
     }
     return {

@@ -14,7 +14,7 @@ from jaxnet_init.base.host import numpy_for, on_host
 from jaxnet_init.base.runtime import is_eager, own_transfers
 from jaxnet_init.base.types import Array, Shape
 from jaxnet_init.base.values import Value, leaf, static
-from jaxnet_init.core.param import Param
+from jaxnet_init.core.param import Param, Usage
 from jaxnet_init.core.spec import Layer
 from jaxnet_init.initializers.given import Given, original
 from jaxnet_init.initializers.protocol import Initializer
@@ -35,6 +35,7 @@ class InferredParam(Param):
     Attributes:
         late_axes: the stacked axes that do not lead, counted from the end.
         has_axes: whether `in_axes` and `out_axes` are known.
+        as_used: the rest of its `usage`.
         factor: the constant that the function multiplies the kernel or its product by.
         like: the built-in layer that uses a parameter in this way, if there is one.
         is_by_design: whether its use shows that the model sets it for reasons of its own.
@@ -47,6 +48,7 @@ class InferredParam(Param):
 
     late_axes: Shape = static(default=(), kw_only=True)
     has_axes: bool = static(default=True, kw_only=True)
+    as_used: Usage = static(default=Usage(), kw_only=True)
     factor: float = static(default=1.0, kw_only=True)
     like: Layer | None = static(default=None, kw_only=True)
     is_recurrent: bool = static(default=False, kw_only=True)
@@ -69,6 +71,10 @@ class InferredParam(Param):
     @property
     def placement(self) -> Sharding | None:
         return self.sharding
+
+    @property
+    def usage(self) -> Usage:
+        return self.as_used._replace(has_axes=self.has_axes)
 
     def fans(self) -> tuple[float | None, float | None]:
         return self.fan_in, self.fan_out

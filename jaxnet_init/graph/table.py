@@ -9,6 +9,7 @@ from jaxnet_init.base.types import Shape
 from jaxnet_init.core.spec import Layer
 from jaxnet_init.graph.inferred import InferredParam
 from jaxnet_init.graph.products import Use
+from jaxnet_init.graph.usage import usage_of
 from jaxnet_init.graph.uses import Uses
 from jaxnet_init.graph.views import WHOLE, count_of, leaf_axes, real, size_of
 from jaxnet_init.initializers import orthogonal
@@ -67,6 +68,7 @@ def _fields(own: Sequence[Use], shape: Shape, uses: Uses) -> dict[str, Any]:
         "late_axes": tuple(axis - len(shape) for at, axis in enumerate(stack) if axis != at),
         "frozen": all(use.view.is_frozen for use in own),
         "has_axes": axes is not None,
+        "as_used": usage_of(own[0], stack, uses),
         "factor": _agreed(use.factor if use.role == "weight" else 1.0 for use in own) or 1.0,
         "like": layer_like(layers[0], uses),
         "is_recurrent": is_cell,

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.errors import located, suggest
-from jaxnet_init.reports.tables import printable
+from jaxnet_init.base.tables import printable
 
 type _Total = tuple[jax.Array, jax.Array]  # a mean and its count
 

@@ -9,7 +9,7 @@ lazy from matplotlib.axes import Axes
 lazy from matplotlib.figure import Figure
 
 from jaxnet_init.base import checks
-from jaxnet_init.reports.tables import printable
+from jaxnet_init.base.tables import printable
 
 type Panels = Sequence[Axes] | np.ndarray
 

@@ -6,7 +6,7 @@ from typing import Any
 
 lazy from matplotlib.figure import Figure
 
-from jaxnet_init.reports import tables
+from jaxnet_init.base import tables
 from jaxnet_init.reports.findings import Columns, Finding
 from jaxnet_init.reports.measures import OF_PARAMS
 from jaxnet_init.reports.plots import Panels, plot_reports

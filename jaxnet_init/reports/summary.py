@@ -23,7 +23,7 @@ from jaxnet_init.graph.reading import Reading
 from jaxnet_init.graph.traced import trace_call
 from jaxnet_init.layers.activation import Activation
 from jaxnet_init.layers.embedding import Embedding
-from jaxnet_init.reports import tables
+from jaxnet_init.base import tables
 
 _HEADERS = ("layer / parameter", "type / initializer", "shape", "fan_in", "fan_out", "count")
 _LONGEST_INIT = 48

@@ -3,24 +3,29 @@
 import re
 from collections.abc import Iterator
 
-from jaxnet_init.base.host import numpy_for
-from jaxnet_init.base.types import Array
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.layers.recurrent import GRU, LSTM, Recurrent
 from jaxnet_init.weights.names import Prefixes, dotted
-from jaxnet_init.weights.recipe import Recipe, side_by_side
+from jaxnet_init.weights.recipe import Recipe
+from jaxnet_init.weights.sources import canonical
+from jaxnet_init.weights.steps import step
 
 
 def flax_recipes(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
     """The ways in which Linen's variables or NNX's state may hold one slice of this parameter."""
     leaf = site.path.rpartition("/")[2]
     recipes = [Recipe({names.own or dotted(names.part, leaf): site.param.slice_shape})]
-    if isinstance(site.layer, Recurrent) and names.own is None:
+    if site.param.is_adopted:
+        recipes.append(Recipe({canonical(site.path): site.param.slice_shape}))
+    elif isinstance(site.layer, Recurrent) and names.own is None:
         prefix = names.layer
         if names.direction:
             prefix = re.sub(rf"\b{names.direction}$", r"\g<0>_rnn", prefix)
-        for cell in (dotted(prefix, "cell"), prefix):
-            recipes += [_under(cell, recipe) for recipe in _cells(site.layer, site, leaf)]
+        cells = list(_cells(site.layer, site, leaf))
+        # The first is what an export writes.
+        recipes[:0] = [
+            _under(at, cell) for at in (dotted(prefix, "cell"), prefix) for cell in cells
+        ]
     collection = "batch_stats" if site.param.role == "statistic" else "params"
     for recipe in recipes:
         yield recipe
@@ -36,7 +41,8 @@ def _cells(layer: Recurrent, site: ParamInLayer, leaf: str) -> Iterator[Recipe]:
     shape, is_lstm = site.param.slice_shape, isinstance(layer, LSTM)
     if leaf == "recurrent_bias":
         yield Recipe({"hn.bias": shape})
-        yield Recipe({"dense_h.kernel": (layer.hidden, 3 * layer.hidden)}, _no_recurrent_bias)
+        # NNX's GRU, known by its fused kernel, has none.
+        yield Recipe({"dense_h.kernel": (layer.hidden, 3 * layer.hidden)}, step("zeros", *shape))
         return
     side = "h" if leaf == "recurrent_kernel" or (leaf == "bias" and is_lstm) else "i"
     tensor = "bias" if leaf == "bias" else "kernel"
@@ -44,10 +50,5 @@ def _cells(layer: Recurrent, site: ParamInLayer, leaf: str) -> Iterator[Recipe]:
     names = [f"{side}{gate}" for gate in gates]
     for spelling in (names, [f"{name}_" if name == "if" else name for name in names]):
         needs = {f"{name}.{tensor}": (*shape[:-1], layer.hidden) for name in spelling}
-        yield Recipe(needs, side_by_side)
+        yield Recipe(needs, step("join", len(shape) - 1))
     yield Recipe({f"dense_{side}.{tensor}": shape})
-
-
-def _no_recurrent_bias(kernel: Array) -> Array:
-    """NNX's GRU, known by its fused kernel, has none."""
-    return numpy_for(kernel).zeros(len(kernel), kernel.dtype)

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from jaxnet_init.base.checks import is_concrete
 from jaxnet_init.base.errors import listing
+from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.values import HeldPath
 from jaxnet_init.core.derived import find_source
 from jaxnet_init.core.node import Node, ParamInLayer
@@ -17,14 +18,16 @@ from jaxnet_init.core.spec import Layer
 from jaxnet_init.initializers.given import Piece
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.normalization import GroupNorm, LayerNorm, RMSNorm
+from jaxnet_init.weights.adapt import Change
 from jaxnet_init.weights.files import tensors_in_file
 from jaxnet_init.weights.flax_layout import flax_recipes
 from jaxnet_init.weights.leftovers import continuing, covering_globs
 from jaxnet_init.weights.matching import Catalogue, Layout, Match
-from jaxnet_init.weights.names import Prefixes, dotted, prefixes_of, renames_of
+from jaxnet_init.weights.names import Names, Prefixes, dotted, renames_of
 from jaxnet_init.weights.pitfalls import Pitfalls
-from jaxnet_init.weights.recipe import Recipe
+from jaxnet_init.weights.recipe import Recipe, stated_recipes
 from jaxnet_init.weights.sources import Source, canonical, tensors_in
+from jaxnet_init.weights.steps import parse
 from jaxnet_init.weights.torch_layout import LEAVES, gpt2_recipes, torch_recipes
 
 LAYOUTS: dict[str, Layout] = {"flax": flax_recipes, "torch": torch_recipes, "gpt2": gpt2_recipes}
@@ -45,7 +48,11 @@ _FOREIGN_LEAVES: dict[type, tuple[tuple[str, ...], str]] = {
 
 
 class Loader:
-    """Where the values are for each of `sites`, which come with their layouts."""
+    """Where the values are for each of `sites`, which come with their layouts.
+
+    Attributes:
+        matches: those of the stored parameters, and of the tied ones that the source holds.
+    """
 
     def __init__(
         self,
@@ -54,11 +61,13 @@ class Loader:
         sites: Sequence[tuple[ParamInLayer, str]],
         rename: Sequence[tuple[str, str]],
         ignore: Sequence[str],
+        changes: Mapping[str, Change],
     ) -> None:
         layers = {layer_path(site): (site, layout) for site, layout in sites}.values()
         dropped = [(*each, layout) for site, layout in layers for each in _dropped_leaves(site)]
         paths = [*root.table, *(site.path for site, _, _ in dropped)]
-        self._root, self._renames = root, renames_of(rename, paths)
+        renames = renames_of(rename, paths)
+        self._root, self._names, self._changes = root, Names(root, renames), changes
 
         problems: list[str] = []
         tensors = (
@@ -66,22 +75,25 @@ class Loader:
             if isinstance(source, HeldPath)
             else tensors_in(source)
         )
-        self.catalogue = Catalogue(tensors, problems, canonical(self._renames.get("", "")))
+        self.catalogue = Catalogue(tensors, problems, canonical(renames.get("", "")))
         self.catalogue.ignore(ignore)
-        from_torch = torch_layers(sites)
-        self._layouts = LAYOUTS | ({"flax": _flax_among_torch} if from_torch else {})
+        is_mixed = any(layout in ("torch", "gpt2") for _, layout in sites)
+        self._layouts = LAYOUTS | ({"flax": _flax_among_torch} if is_mixed else {})
         self._pieces: dict[str, Pieces] = {}
+        self.matches: list[tuple[ParamInLayer, Match]] = []
 
         twins = self._twins(sites)
         for site, layout in sites:
             if site.param.tie is None:
                 self._claim(site, self._find(site, layout), twins.get(site.path, []))
+            elif not self.catalogue.tensors:  # an export with no source writes both of a tie
+                self.matches.append((site, self._find(site, layout)))
         for each in dropped:
             self._refuse_dropped_leaf(*each)
         for site, _ in layers:
             self._refuse_another_layer(site)
         self._refuse_a_larger_source(sites)
-        problems += Pitfalls(root, from_torch, [""]).problems
+        problems += Pitfalls(root, torch_layers(sites), [""]).problems
 
     def checked(self) -> dict[str, Pieces]:
         """By path, a function that reads the values; or one error with every problem."""
@@ -89,8 +101,9 @@ class Loader:
         return self._pieces
 
     def _find(self, site: ParamInLayer, layout: str) -> Match:
-        names = prefixes_of(self._root, site.path, self._renames)
-        return self.catalogue.find(site, names, self._layouts[layout])
+        recipes = self._layouts.get(layout) or functools.partial(stated_recipes, parse(layout))
+        match = self.catalogue.find(site, self._names.of(site.path), recipes)
+        return match._replace(change=self._changes.get(site.path))
 
     def _twins(
         self, sites: Sequence[tuple[ParamInLayer, str]]
@@ -113,6 +126,7 @@ class Loader:
         copies = [(site, match), *twins] if self.catalogue.has(match) or not twins else twins
         for copy in copies:
             self.catalogue.claim(*copy)
+        self.matches += copies
         self._pieces[site.path] = functools.partial(_read, self.catalogue, copies)
 
     def _refuse_dropped_leaf(self, site: ParamInLayer, option: str, layout: str) -> None:
@@ -125,7 +139,7 @@ class Loader:
 
     def _refuse_another_layer(self, site: ParamInLayer) -> None:
         if foreign := _FOREIGN_LEAVES.get(type(site.layer)):
-            names = prefixes_of(self._root, site.path, self._renames).at((0,) * site.param.stacked)
+            names = self._names.of(site.path).at((0,) * site.param.stacked)
             for name in (dotted(names.layer, leaf) for leaf in foreign[0]):
                 if self.catalogue.is_left_over(name):
                     self.catalogue.problems.append(
@@ -134,7 +148,7 @@ class Loader:
 
     def _refuse_a_larger_source(self, sites: Sequence[tuple[ParamInLayer, str]]) -> None:
         catalogue, loaded = self.catalogue, {site.path for site, _ in sites}
-        layouts = {layout for _, layout in sites}
+        layouts = {layout for _, layout in sites if layout in LAYOUTS}
         skipped = {
             name
             for site in self._root.sites()
@@ -142,7 +156,17 @@ class Loader:
             for layout in layouts
             for name, _ in self._find(site, layout).needs()
         }
-        left = (n for n in catalogue.tensors if catalogue.is_left_over(n) and n not in skipped)
+        left = dict.fromkeys(
+            n for n in catalogue.tensors if catalogue.is_left_over(n) and n not in skipped
+        )
+        for site, match in self.matches:
+            biases = (name.removesuffix("weight") + "bias" for name, _ in match.needs())
+            bias = next(filter(left.__contains__, biases), None)
+            if site.param.is_adopted and bias and not catalogue.twin_of(bias):
+                catalogue.problems.append(
+                    f"the source has {bias!r}, but the model no bias beside {site.path}; "
+                    "give the layer one, or pass its name in ignore"
+                )
         if names := continuing(left, catalogue.used, catalogue.shape_of, catalogue.root):
             catalogue.problems.append(
                 f"the source goes on where the spec ends, with {listing(names)}; add those layers "
@@ -167,8 +191,9 @@ def layer_path(site: ParamInLayer) -> str:
 
 
 def torch_layers(sites: Sequence[tuple[ParamInLayer, str]]) -> dict[str, str]:
-    """By path, the layout of each layer that takes PyTorch's weights."""
-    return {layer_path(site): layout for site, layout in sites if layout != "flax"}
+    """By path, the layout of each of this library's layers that takes PyTorch's weights."""
+    declared = ((site, layout) for site, layout in sites if not site.param.is_adopted)
+    return {layer_path(site): layout for site, layout in declared if layout in ("torch", "gpt2")}
 
 
 def _read(catalogue: Catalogue, copies: list[tuple[ParamInLayer, Match]]) -> Iterator[Piece]:
@@ -185,7 +210,13 @@ def _read(catalogue: Catalogue, copies: list[tuple[ParamInLayer, Match]]) -> Ite
                     "take jx.Tied out of the spec"
                 )
         del a, b
-    yield from oriented(*copies[0])
+    (site, match), stack = copies[0], copies[0][0].param.stack_axes
+    if stack == tuple(range(len(stack))):
+        yield from oriented(site, match)
+        return
+    slices = [values for _, values in oriented(site, match)]
+    whole = numpy_for(*slices).stack(slices).reshape(*match.stack, *match.shape)
+    yield (), numpy_for(whole).moveaxis(whole, range(len(stack)), stack)
 
 
 def _dropped_leaves(site: ParamInLayer) -> Iterator[tuple[ParamInLayer, str]]:

@@ -11,15 +11,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, suggest
 from jaxnet_init.base.host import all_finite
 from jaxnet_init.base.types import Array, Shape
 from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.initializers.given import Piece
+from jaxnet_init.weights.adapt import Change, Resize
 from jaxnet_init.weights.names import Prefixes, dotted
 from jaxnet_init.weights.recipe import Recipe
 from jaxnet_init.weights.sources import Tensor, canonical
+from jaxnet_init.weights.steps import forward
 
 type Layout = Callable[[ParamInLayer, Prefixes], Iterable[Recipe]]
 
@@ -27,10 +30,17 @@ _MOST_HINTS = 20  # each compares with every name in the source
 
 
 class Match(NamedTuple):
-    """A recipe for each slice of a stack, or under () one for tensors that hold them all."""
+    """A recipe for each index of a stack. Tensors hold the stacked axes that an index leaves out.
+
+    Attributes:
+        shape: that of one slice.
+        change: what `adapt` does to each tensor.
+    """
 
     stack: Shape
+    shape: Shape
     recipes: dict[Shape, Recipe]
+    change: Change | None = None
 
     def needs(self) -> Iterator[tuple[str, Shape]]:
         """Each tensor's name and shape."""
@@ -57,13 +67,14 @@ class Catalogue:
         """The recipes whose tensors are there; where none is, the nearest."""
 
         def best(index: Shape | None) -> Recipe:
-            return max(layout(site, names.at(index)), key=self._share_present)
+            return max(layout(site, names.at(index)), key=self._fit)
 
-        stack = site.param.shape[: site.param.stacked]
-        whole = Match(stack, {(): best(None)})
-        if not stack or names.places != len(stack):
+        param = site.param
+        stack = tuple(param.shape[axis] for axis in param.stack_axes)
+        whole = Match(stack, param.slice_shape, {(): best(None)})
+        if not 0 < names.places <= len(stack):
             return whole
-        sliced = Match(stack, {index: best(index) for index in np.ndindex(stack)})
+        sliced = whole._replace(recipes={at: best(at) for at in np.ndindex(stack[: names.places])})
         return whole if self.has(whole) and not self.has(sliced) else sliced
 
     def has(self, match: Match) -> bool:
@@ -75,8 +86,10 @@ class Catalogue:
         for name, shape in match.needs():
             if name in self.tensors:
                 self.used[name] = _without_leading_ones(shape)
-                if fault := _fault(self.tensors[name], shape):
+                if fault := _fault(self.tensors[name], None if match.change else shape):
                     self.problems.append(f"{site.path} {fault}")
+        if doubt := next(filter(None, (each.doubt for each in match.recipes.values())), None):
+            self.problems.append(f"{site.path} {doubt}")
         missing = [name for name, _ in match.needs() if name not in self.tensors]
         if missing and (hint := self._hint(missing[0])) is not None:
             self.problems.append(f"{site.path} needs {listing(missing)}, which is missing{hint}")
@@ -108,13 +121,31 @@ class Catalogue:
         """Read and convert, one slice at a time."""
         for index, recipe in match.recipes.items():
             rest = match.stack[len(index) :]
-            arrays = [self._read(name, (*rest, *shape)) for name, shape in recipe.needs.items()]
+            needs = recipe.needs.items()
+            arrays = [self._read(name, (*rest, *shape), match.change) for name, shape in needs]
             for inner in np.ndindex(rest):
-                yield index + inner, recipe.convert(*(array[*inner, ...] for array in arrays))
+                slices = [array[*inner, ...] for array in arrays]
+                yield index + inner, forward(recipe.steps, slices, match.shape)
             del arrays
 
-    def _read(self, name: str, shape: Shape) -> Array:
+    def twin_of(self, name: str) -> str | None:
+        """The claimed tensor that an unclaimed one is tied to, as far as its values show."""
+        array = np.asarray(self.tensors[name].read())
+        is_varied = array.size and (array != array.flat[0]).any()
+        for other in self.used:
+            if self.tensors[other].shape == array.shape:
+                values = np.asarray(self.tensors[other].read())
+                if np.array_equal(array, values) and (is_varied or np.shares_memory(array, values)):
+                    return other
+        return None
+
+    def _read(self, name: str, shape: Shape, change: Change | None) -> Array:
         array = (tensor := self.tensors[name]).read()
+        if isinstance(change, Resize):
+            extra = max(array.ndim - len(shape), 0)
+            array = change(np.asarray(array), (1,) * extra + shape)
+        elif change is not None:
+            array = checks.numbers(change(np.array(array)), "what adapt returned")
         # A lazy mapping told nothing before, and a file may have changed since.
         if fault := _fault(tensor._replace(shape=array.shape, dtype=array.dtype), shape):
             raise ValueError(f"it {fault}")
@@ -125,8 +156,11 @@ class Catalogue:
             )
         return array if array.shape == shape else array.reshape(shape)
 
-    def _share_present(self, recipe: Recipe) -> float:
-        return sum(name in self.tensors for name in recipe.needs) / len(recipe.needs)
+    def _fit(self, recipe: Recipe) -> tuple[float, bool]:
+        """The share of its tensors that are there, and whether those have the right shapes."""
+        present = [name for name in recipe.needs if name in self.tensors]
+        fits = not any(_fault(self.tensors[name], recipe.needs[name]) for name in present)
+        return len(present) / len(recipe.needs), fits
 
     def _hint(self, wanted: str) -> str | None:
         """Where a missing tensor may be, or None if an earlier problem has said just that."""
@@ -171,11 +205,11 @@ def _without_leading_ones(shape: Shape) -> Shape:
     return tuple(itertools.dropwhile(lambda size: size == 1, shape))
 
 
-def _fault(tensor: Tensor, shape: Shape) -> str | None:
+def _fault(tensor: Tensor, shape: Shape | None) -> str | None:
     if tensor.shape is None or tensor.dtype is None:
         return None
     # A table or a token is often stored with leading axes of 1, ready to broadcast over a batch.
-    if tensor.shape != (1,) * (len(tensor.shape) - len(shape)) + shape:
+    if shape is not None and tensor.shape != (1,) * (len(tensor.shape) - len(shape)) + shape:
         repair = "check the layout" if tensor.shape == shape[::-1] else "fix the spec, or skip it"
         return f"needs {tensor.name!r} as {shape}, but it is {tensor.shape}; {repair}"
     dtype = tensor.dtype

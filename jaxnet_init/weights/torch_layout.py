@@ -3,131 +3,150 @@
 import re
 from collections.abc import Iterator
 
-from jaxnet_init.base.host import numpy_for
-from jaxnet_init.base.runtime import working_dtype
-from jaxnet_init.base.types import Array, Shape
+from jaxnet_init.base.types import Shape
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.layers.activation import PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import ConvTranspose
-from jaxnet_init.layers.normalization import Norm
 from jaxnet_init.layers.recurrent import GRU, Recurrent
-from jaxnet_init.weights.names import Prefixes, dotted
-from jaxnet_init.weights.recipe import Recipe, side_by_side
+from jaxnet_init.weights.axes import Form, form_of, inputs_swapped, sides, transposed_convolution
+from jaxnet_init.weights.names import ALSO, Prefixes, dotted
+from jaxnet_init.weights.recipe import OLD_NAMES, Recipe
+from jaxnet_init.weights.steps import spell, step
 
 LEAVES = {
-    "kernel": "weight",
-    "scale": "weight",
-    "embedding": "weight",
-    "negative_slope": "weight",
-    "mean": "running_mean",
-    "var": "running_var",
+    **dict.fromkeys(("kernel", "scale", "embedding", "negative_slope"), "weight"),
+    **{"mean": "running_mean", "var": "running_var"},
 }
-# BERT and others that came from TensorFlow store their norms so.
-_OLD_NAMES = {"scale": "gamma", "bias": "beta"}
+_ADOPTED_LEAVES = LEAVES | {
+    **dict.fromkeys(("weight", "w", "embeddings"), "weight"),
+    **dict.fromkeys(("bias", "b", "offset"), "bias"),
+}
 _PROJECTIONS = ("query", "key", "value")
+_SHARE = re.compile(r"(.*)\[(\d{1,9}) of (\d{1,9})\]")
 
 
 def torch_recipes(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
     """The ways in which a `state_dict` may hold one slice of this parameter."""
-    shape, leaf = site.param.slice_shape, site.path.rpartition("/")[2]
-    name = names.own or dotted(names.part, LEAVES.get(leaf, leaf))
+    shape, leaf = site.param.slice_shape, _leaf(site)
+    if site.param.is_adopted:
+        yield from _adopted(site, names)
+        yield from _attention(site, names, "in_proj_", "out_proj")
+        return
+    tensor = LEAVES.get(leaf, leaf)
     match site.layer:
         case Recurrent() as layer if names.own is None:
             yield from _recurrent(layer, leaf, shape, names)
-        case MultiHeadAttention() as layer:
-            if names.own is None:
-                yield _attention(layer, site, dotted(names.layer, "in_proj_"), "out_proj.", names)
-            yield _projection(layer, site, name, transposed=True)
-        case ConvTranspose() as layer if leaf == "kernel":
-            yield _transposed_convolution(layer, name)
+        case MultiHeadAttention():
+            yield from _attention(site, names, "in_proj_", "out_proj")
+            yield _named(names, tensor, _by_axes(site))
         case PReLU() if not shape:
-            yield Recipe({name: (1,)}, lambda array: array.reshape(()))
+            yield _named(names, tensor, Form((1,), ()))
         case _ if leaf in ("kernel", "recurrent_kernel") and len(shape) > 1:
-            order = (*range(2, len(shape)), 1, 0)
-            yield Recipe({name: (shape[-1], shape[-2], *shape[:-2])}, lambda a: a.transpose(order))
-        case Norm() if names.own is None and leaf in _OLD_NAMES:
-            for spelling in (name, dotted(names.part, leaf), dotted(names.part, _OLD_NAMES[leaf])):
-                yield Recipe({spelling: shape})
+            yield _named(names, tensor, _by_axes(site))
         case _:
-            yield Recipe({name: shape})
-            yield Recipe({names.own or dotted(names.part, leaf): shape})
+            for spelling in (tensor, leaf, OLD_NAMES.get(tensor, leaf)):
+                yield _named(names, spelling, Form(shape, ()))
 
 
 def gpt2_recipes(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
     """As PyTorch's, but `c_attn`, `c_proj` and `c_fc` are stored as (in, out)."""
-    if isinstance(site.layer, MultiHeadAttention) and names.own is None:
-        fused = dotted(names.layer, "c_attn.")
-        yield _attention(site.layer, site, fused, "c_proj.", names, transposed=False)
-    elif site.name == "kernel" and names.layer.rpartition(".")[2] in ("c_attn", "c_proj", "c_fc"):
-        yield Recipe({names.own or dotted(names.layer, "weight"): site.param.slice_shape})
-    else:
-        yield from torch_recipes(site, names)
+    recipes = [*_attention(site, names, "c_attn.", "c_proj")]
+    if not (recipes and isinstance(site.layer, MultiHeadAttention)):
+        recipes += torch_recipes(site, names)
+    for recipe in recipes:
+        name, shape = next(iter(recipe.needs.items()))
+        if len(shape) == 2 and re.search(r"(^|\.)c_(attn|proj|fc)\.weight$", name):
+            needs = {name: shape[::-1] for name, shape in recipe.needs.items()}
+            recipe = recipe._replace(needs=needs, steps=step("transpose", 1, 0) + recipe.steps)
+        yield recipe
 
 
-def _attention(
-    layer: MultiHeadAttention,
-    site: ParamInLayer,
-    fused: str,
-    out: str,
-    names: Prefixes,
-    transposed: bool = True,
-) -> Recipe:
-    part, leaf = site.name.split("/")
-    suffix = LEAVES.get(leaf, leaf)
-    if part == "out":
-        return _projection(layer, site, dotted(names.layer, out + suffix), transposed)
-    return _projection(layer, site, fused + suffix, transposed, _PROJECTIONS.index(part), 3)
+def _leaf(site: ParamInLayer) -> str:
+    return site.path.rpartition("/")[2]
 
 
-def _projection(
-    layer: MultiHeadAttention,
-    site: ParamInLayer,
-    name: str,
-    transposed: bool,
-    position: int = 0,
-    fused: int = 1,
-) -> Recipe:
-    """One of `fused` linear layers in a tensor, with its heads made an axis."""
-    size = layer.features
-    shape = (size, fused * size) if site.param.role == "weight" else (fused * size,)
-
-    def convert(array: Array) -> Array:
-        share = (array.T if transposed else array)[..., position * size : (position + 1) * size]
-        return share.reshape(site.param.slice_shape)
-
-    return Recipe({name: shape[::-1] if transposed else shape}, convert)
+def _by_axes(site: ParamInLayer) -> Form:
+    param = site.param
+    if (groups := sides(param)) is None:
+        return Form(param.slice_shape, ())
+    form = form_of(param.slice_shape, groups)
+    if isinstance(site.layer, ConvTranspose) and len(groups) > 2:
+        return transposed_convolution(form, param.groups, param.usage.is_flipped)
+    return form
 
 
-def _transposed_convolution(layer: ConvTranspose, name: str) -> Recipe:
-    window, groups = layer.kernel_size, layer.groups
-    inputs, outputs = layer.in_features // groups, layer.out_features // groups
+def _named(names: Prefixes, leaf: str, form: Form) -> Recipe:
+    """From one tensor, from a share of one, or from several that are joined along their outputs."""
+    prefix, leaf = (names.part, leaf) if names.own is None else (names.own, "")
+    if (share := _SHARE.fullmatch(prefix)) and form.shape:
+        return _share(dotted(share[1], leaf), int(share[2]), int(share[3]), form)
+    if len(parts := prefix.split(ALSO)) == 1 or not form.shape:
+        return Recipe({dotted(prefix, leaf): form.shape}, form.steps)
+    shape = (form.shape[0] // len(parts), *form.shape[1:])
+    return Recipe({dotted(part, leaf): shape for part in parts}, step("join", 0) + form.steps)
 
-    def convert(array: Array) -> Array:
-        grouped = array.reshape(groups, inputs, outputs, *window)
-        ordered = grouped.transpose(*range(3, grouped.ndim), 1, 0, 2)
-        return numpy_for(array).flip(ordered, range(len(window))).reshape(*window, inputs, -1)
 
-    return Recipe({name: (layer.in_features, outputs, *window)}, convert)
+def _share(name: str, position: int, count: int, form: Form) -> Recipe:
+    size, *rest = form.shape
+    steps = step("cut", 0, position * size, (position + 1) * size) + form.steps
+    doubt = f"takes share {position} of {count}; count the shares from 0"
+    return Recipe({name: (count * size, *rest)}, steps, None if position < count else doubt)
+
+
+def _attention(site: ParamInLayer, names: Prefixes, fused: str, out: str) -> Iterator[Recipe]:
+    """For the four projections of this library's attention and Flax's, as one module holds them."""
+    prefix, _, part = names.part.rpartition(".")
+    if isinstance(site.layer, MultiHeadAttention):
+        prefix, part = names.layer, site.name.partition("/")[0]
+    elif not site.param.is_adopted:
+        return
+    leaf = LEAVES.get(_leaf(site), _leaf(site))
+    if names.own is None and part == "out":
+        yield Recipe({dotted(prefix, out, leaf): _by_axes(site).shape}, _by_axes(site).steps)
+    elif names.own is None and part in _PROJECTIONS:
+        yield _share(dotted(prefix, fused + leaf), _PROJECTIONS.index(part), 3, _by_axes(site))
+
+
+def _adopted(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
+    """By its axes if it is a module's `weight` or `bias`, and as it is if it is a bare parameter."""
+    param, leaf, form = site.param, _leaf(site), _by_axes(site)
+    shape, tensor, doubt = param.slice_shape, _ADOPTED_LEAVES.get(leaf), None
+    is_kernel = param.role == "weight" and len(shape) > 1
+    if is_kernel and sides(param) is None and (tensor or names.own):
+        doubt = "is used in a way that does not show its inputs and outputs"
+        doubt += "; give its layout as steps, such as 'transpose(1,0)' or 'same()'"
+    elif channels := param.usage.channels:
+        steps = step("read", *form.shape) + inputs_swapped(form, channels).steps
+        doubt = "reads a flattened image with its channels last, where PyTorch has them first; "
+        doubt += f"give it the layout {spell(steps)!r}, or {spell(step('read', *form.shape) + form.steps)!r} if the source flattens as the model does"
+    # Flax calls the layers of a list `layers_0`, and PyTorch `layers.0`.
+    for part in dict.fromkeys([names.part, re.sub(r"_(\d+)(?=\.|$)", r".\1", names.part)]):
+        at = names._replace(part=part)
+        if tensor or (names.own or "").endswith(("weight", "bias")):
+            for spelling in (tensor or leaf, OLD_NAMES.get(tensor or leaf, leaf), leaf):
+                yield _named(at, spelling, form)._replace(doubt=doubt)
+            continue
+        yield _named(at, leaf, Form(shape, ()))
+        yield _named(at, leaf, Form(tuple(size for size in shape if size > 1), ()))
+        yield _named(at, dotted(leaf, "weight"), form)._replace(doubt=doubt)
 
 
 def _recurrent(layer: Recurrent, leaf: str, shape: Shape, names: Prefixes) -> Iterator[Recipe]:
     hidden, is_gru = layer.hidden, isinstance(layer, GRU)
 
-    def summed(ih: Array, hh: Array) -> Array:
-        ih, hh = (bias.astype(working_dtype(bias.dtype)) for bias in (ih, hh))
-        # A GRU's second bias for n is inside the reset gate, and so cannot join the first.
-        return side_by_side((ih + hh)[:-hidden], ih[-hidden:]) if is_gru else ih + hh
-
     for prefix, suffix in _recurrent_names(names):
         ih, hh = (dotted(prefix, f"{{}}_{side}{suffix}") for side in ("ih", "hh"))
         if leaf.endswith("kernel"):
             name = (ih if leaf == "kernel" else hh).replace("{}", "weight")
-            yield Recipe({name: shape[::-1]}, lambda array: array.T)
+            yield Recipe({name: shape[::-1]}, step("transpose", 1, 0))
         elif leaf == "bias":
-            yield Recipe({name.replace("{}", "bias"): shape for name in (ih, hh)}, summed)
+            # A GRU's second bias for n is inside the reset gate, and so cannot join the first.
+            needs = {name.replace("{}", "bias"): shape for name in (ih, hh)}
+            yield Recipe(needs, step("add", shape[0] - hidden * is_gru))
         else:
-            yield Recipe({hh.replace("{}", "bias"): (3 * hidden,)}, lambda bias: bias[-hidden:])
+            last = step("cut", 0, 2 * hidden, 3 * hidden)
+            yield Recipe({hh.replace("{}", "bias"): (3 * hidden,)}, last)
 
 
 def _recurrent_names(names: Prefixes) -> Iterator[tuple[str, str]]:

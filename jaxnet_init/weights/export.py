@@ -1,0 +1,203 @@
+"""From parameters to a checkpoint's tensors: the inverse of loading."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+lazy from safetensors.numpy import save_file
+
+from jaxnet_init.base import checks, shards
+from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.types import PyTree, Shape
+from jaxnet_init.core.node import Node, ParamInLayer
+from jaxnet_init.core.outline import Outline, walk
+from jaxnet_init.core.paths import join
+from jaxnet_init.core.spec import Spec
+from jaxnet_init.core.trees import read, read_state
+from jaxnet_init.weights.adapt import Resize
+from jaxnet_init.weights.loading import LAYOUTS, Loader
+from jaxnet_init.weights.matching import Catalogue, Match
+from jaxnet_init.weights.pretrained import Pretrained
+from jaxnet_init.weights.steps import backward
+
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class Exported(np.ndarray):
+    """A NumPy array that PyTorch also takes for a tensor, so that `load_state_dict` does."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., object], _: object, args: PyTree = (), kwargs: PyTree = None
+    ) -> object:
+        def as_tensor(value: object) -> object:
+            if not isinstance(value, cls):
+                return value
+            torch, bits = sys.modules["torch"], np.asarray(value).view(f"i{value.itemsize}")
+            return torch.from_numpy(bits).view(getattr(torch, value.dtype.name))
+
+        args, kwargs = jax.tree.map(as_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def export(
+    spec: Spec,
+    params: PyTree,
+    *,
+    state: PyTree = None,
+    layout: str | None = None,
+    file: str | os.PathLike[str] | None = None,
+) -> dict[str, np.ndarray]:
+    """Return `{name: NumPy array}` for PyTorch's `load_state_dict`, or for another layout.
+
+    Inside a `Pretrained`, the names and layouts are those of its source, and the source's other
+    tensors come along, except for the ignored ones. A tensor gets the source's dtype if that loses
+    nothing. Elsewhere the names are the paths.
+
+    Args:
+        spec: any spec.
+        params: its parameters, or an adopted model's own form.
+        state: its running statistics, if it has any and they are not in `params`.
+        layout: `"torch"`, `"flax"` or `"gpt2"`. It defaults to that of the spec's `Pretrained`.
+        file: a `.safetensors` file to write too. It is written whole or not at all.
+
+    >>> net = jx.Sequential(jx.Dense(4, 2, name="fc"))
+    >>> tensors = jx.export(net, jx.init(net, jax.random.key(0)), layout="torch")
+    >>> {name: tensor.shape for name, tensor in tensors.items()}
+    {'fc.weight': (2, 4), 'fc.bias': (2,)}
+    """
+    with located("export"):
+        layout = checks.optional(checks.one_of(LAYOUTS))(layout, "layout")
+        if file is not None and Path(file).suffix != ".safetensors":
+            raise ValueError(f"file is {os.fspath(file)!r}; give a name that ends in .safetensors")
+        outline = Outline.of(spec)
+        if (statistics := read_state(params, state, outline.statistics)) is None:
+            raise ValueError(
+                f"the spec keeps the statistics {listing(list(outline.statistics))}; pass state="
+            )
+        stored = read(params, outline.params, "params", outline.spare) | statistics
+        tensors = _all_tensors(outline, stored, layout)
+    if file is not None:
+        _write(tensors, Path(file).expanduser())
+    return {name: tensor.view(Exported) for name, tensor in tensors.items()}
+
+
+def _all_tensors(
+    outline: Outline, stored: Mapping[str, jax.Array], layout: str | None
+) -> dict[str, np.ndarray]:
+    seen, tensors, done = outline.derive(stored), dict[str, np.ndarray](), set[str]()
+    for node, loader in _loaders(outline.root, layout):
+        writer = _Writer(loader.catalogue)
+        for site, match in loader.matches:
+            if (path := join(node.path, site.path)) not in done:
+                # What the `Pretrained` sees, with the work of the wrappers around it done.
+                is_inner = site.param.derived and site.param.is_stored
+                writer.write(site, match, (stored if is_inner else seen)[path])
+        done |= {join(node.path, path) for path in node.table}
+        own = writer.finished()
+        if twice := [name for name in own if name in tensors]:
+            raise ValueError(f"two parts of the spec give {listing(twice)}; export each by itself")
+        tensors |= own
+    return tensors
+
+
+def _loaders(root: Node, layout: str | None) -> Iterator[tuple[Node, Loader]]:
+    """Each `Pretrained` whose names hold, outer ones first, and then one for the rest."""
+    sources = [node for node in root.descendants() if isinstance(node.spec, Pretrained)]
+    sources = [node for node in sources if layout in (None, node.spec._family)]
+    for node in sources:
+        yield node, node.spec._loader(walk(node.spec.layer), with_skipped=True)
+    covered = {join(node.path, path) for node in sources for path in node.table}
+    rest = [s for s in root.sites() if s.path not in covered and (s.param.is_stored or s.param.tie)]
+    families = {layout} if layout else {node.spec._family for node in sources}
+    if rest and len(families) != 1:
+        raise ValueError(
+            f"no Pretrained gives a layout for {listing([site.path for site in rest])}; "
+            "pass layout='torch', 'flax' or 'gpt2'"
+        )
+    if rest:
+        yield root, Loader(root, {}, [(site, *families) for site in rest], (), (), {})
+
+
+class _Writer:
+    """The tensors of one source, which several parameters may each fill a part of."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self._tensors: dict[str, np.ndarray] = {}
+
+    def write(self, site: ParamInLayer, match: Match, array: jax.Array) -> None:
+        stack = site.param.stack_axes
+        values = np.moveaxis(shards.fetch(array), stack, range(len(stack)))
+        if not isinstance(match.change, Resize | None):
+            raise ValueError(
+                f"{site.path} is adapted by a function, which cannot be undone; undo it yourself "
+                "and export without it, or write it as a layout, such as 'plus(1)'"
+            )
+        for index, recipe in match.recipes.items():
+            if recipe.doubt:
+                raise ValueError(f"{site.path} {recipe.doubt}")
+            if any(each.name == "zeros" for each in recipe.steps):
+                if values[index].any():
+                    raise ValueError(f"{site.path} is not 0, and the source has no tensor for it")
+                continue
+            rest, is_part = match.stack[len(index) :], any(s.name == "cut" for s in recipe.steps)
+            buffers = [
+                self._buffer(name, (*rest, *shape), values.dtype, is_part)
+                for name, shape in recipe.needs.items()
+            ]
+            for inner in np.ndindex(rest):
+                parts = [buffer[(*inner, ...)] for buffer in buffers]
+                backward(recipe.steps, values[(*index, *inner, ...)], parts)
+
+    def finished(self) -> dict[str, np.ndarray]:
+        """All of them as the source had them, with those that no parameter took."""
+        sources = self._catalogue.tensors
+        own = {name: self._as_stored(name, self._tensors.pop(name)) for name in [*self._tensors]}
+        for name in filter(self._catalogue.is_left_over, sources):
+            try:
+                tensor = np.array(sources[name].read(), order="C")
+            except TypeError, ValueError:
+                continue  # a checkpoint's notes are no tensors
+            own[name] = own.get(self._catalogue.twin_of(name) or name, tensor)
+        return {sources[name].name if name in sources else name: own[name] for name in own}
+
+    def _buffer(self, name: str, shape: Shape, dtype: np.dtype, is_part: bool) -> np.ndarray:
+        if name not in self._tensors:
+            self._tensors[name] = np.zeros(shape, dtype)
+            source = self._catalogue.tensors.get(name)
+            if is_part and source and (old := source.read()).size == self._tensors[name].size:
+                self._tensors[name][...] = np.reshape(old, shape)  # no parameter may hold the rest
+        if self._tensors[name].shape != shape:
+            raise ValueError(f"two parameters of different shapes give {name!r}; rename one")
+        return self._tensors[name]
+
+    def _as_stored(self, name: str, tensor: np.ndarray) -> np.ndarray:
+        source = self._catalogue.tensors.get(name)
+        if source is None or source.shape is None:
+            return tensor
+        tensor = tensor.reshape((1,) * (len(source.shape) - tensor.ndim) + tensor.shape)
+        dtype = jnp.dtype(
+            _FLOATS.get(source.dtype, tensor.dtype)
+            if isinstance(source.dtype, str)
+            else source.dtype
+        )
+        with np.errstate(all="ignore"):
+            cast = tensor.astype(dtype, copy=False)
+        return cast if cast is tensor or (cast.astype(tensor.dtype) == tensor).all() else tensor
+
+
+def _write(tensors: dict[str, np.ndarray], path: Path) -> None:
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        save_file(tensors, unfinished, {"format": "pt"})  # which `transformers` asks for
+        with unfinished.open("rb+") as written:
+            os.fsync(written.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
