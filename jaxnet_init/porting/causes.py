@@ -72,7 +72,7 @@ def _layout(evidence: Evidence) -> Iterator[str]:
     x, theirs = own.operands[0], paired.operands[0]
     if x.size == theirs.size and Bag(x).distance(Bag(theirs)) <= 10 * tolerance:
         if error(x, aligned(x, theirs)) > 10 * tolerance:
-            yield "its input has the same values in another order, as after another flattening order"
+            yield "its input has the same values in another order, so check the flattening order"
         elif not any(_factor(evidence)):
             yield (
                 f"its input agrees, and it has the values of {paired.tensors[-1]!r}, so check how "

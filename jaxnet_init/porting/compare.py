@@ -6,11 +6,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxnet_init.base.errors import located
-from jaxnet_init.base.runtime import is_eager
 from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.graph.layers import FoundLayer, find_layers
@@ -20,6 +18,7 @@ from jaxnet_init.porting.causes import Evidence, likely_cause
 from jaxnet_init.porting.comparison import OUTPUT, Comparison, Row
 from jaxnet_init.porting.distances import Bag, Pool, aligned, error, output_error
 from jaxnet_init.porting.events import Event, Recording, leading_to
+from jaxnet_init.porting.examples import require_values
 from jaxnet_init.porting.in_jax import Machine, Slot, source_line
 
 # An error this many times the tolerance cannot have faded by the next layer.
@@ -68,13 +67,6 @@ def compare(
         return compare_runs(machine, theirs)
 
 
-def require_values(args: Sequence[PyTree]) -> None:
-    """Refuse inputs that cannot be run."""
-    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(args))
-    if is_abstract or not (args and is_eager()):
-        raise TypeError("it runs both models; pass real example inputs, outside any jit or vmap")
-
-
 def _machine(args: Sequence[PyTree], spec: Spec, params: PyTree, state: PyTree = None) -> Machine:
     return Machine(trace_call(spec, params, args, {} if state is None else {"state": state}))
 
@@ -83,7 +75,7 @@ class _Call(NamedTuple):
     """One call of a layer, and the other model's nearest events."""
 
     layer: FoundLayer
-    index: Shape
+    slice: Shape
     slot: Slot
     event: Event
     error: float
@@ -112,7 +104,7 @@ def compare_runs(machine: Machine, theirs: Recording) -> Comparison:
     last = output_error(ours.output, theirs.output)
     differing = _differing(calls, ours.events, last > tolerance, tolerance)
     rows = [
-        Row(call.layer.path, call.index, call.error, _name(call.nearest), call.event in differing)
+        Row(call.layer.path, call.slice, call.error, _name(call.nearest), call.event in differing)
         for call in calls
     ]
     rows.append(Row(OUTPUT, (), last, OUTPUT, last > tolerance))
@@ -141,7 +133,9 @@ def _arrays(recording: Recording) -> Iterator[tuple[np.ndarray, Event]]:
     for events in beside.values():
         for count in range(2, len(events) + 1) if len(events) <= 4 else ():
             for group in itertools.combinations(events, count):
-                joined = np.concatenate([np.ravel(event.value) for event in group])
+                joined = np.concatenate(
+                    [event.value.ravel() for event in group if event.value is not None]
+                )
                 yield from ((joined, event) for event in group)
 
 
@@ -204,7 +198,7 @@ def _evidence(
 
 def _holders(values: np.ndarray, call: _Call | None, tensors: Mapping[str, np.ndarray]) -> set[str]:
     """The tensors that hold some of a parameter's values, whatever the layout."""
-    for index in call.index if call else ():
+    for index in call.slice if call else ():
         values = values[index] if values.ndim > 1 and index < len(values) else values
     sample = np.unique(values.flat[np.random.default_rng(0).integers(values.size, size=12)])
     counts = {

@@ -104,8 +104,8 @@ class Pool[Item]:
                     self._by_size[values.size].append((bag, seen.setdefault(key, [])))
                 seen[key].append(item)
 
-    def has_size(self, size: int) -> bool:
-        return size in self._by_size
+    def items_of(self, size: int) -> Iterator[Item]:
+        return (item for _, items in self._by_size.get(size, ()) for item in items)
 
     def nearest(self, values: np.ndarray) -> Iterator[tuple[float, np.ndarray, list[Item]]]:
         """A few likely entries with their distances, nearest first. One may differ by padding."""

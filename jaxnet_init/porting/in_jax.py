@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -225,8 +225,8 @@ def _stack(*arrays: jax.Array) -> list[jax.Array]:
 
 def _settings(op: Op) -> dict[str, object]:
     if op.name in ("rsqrt", "sqrt") and (added := op.inputs[0].source) and added.name == "add":
-        numbers = (_number(var) for var in added.inputs)
-        return {"epsilon": number for number in numbers if number is not None}
+        numbers = [number for var in added.inputs if (number := _number(var)) is not None]
+        return {"epsilon": numbers[0]} if numbers else {}
     is_plain = op.name == "conv_general_dilated" and max(op.params["lhs_dilation"]) == 1
     if is_plain or op.name.startswith("reduce_window"):
         return {"padding": list(op.params["padding"])}

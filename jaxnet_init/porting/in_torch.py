@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -39,10 +39,10 @@ def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def prepared(module: torch.nn.Module, *, telling: bool = False) -> Iterator[None]:
+def prepared(module: torch.nn.Module, telling: Collection[str] = ()) -> Iterator[None]:
     """In evaluation mode and in float32 or wider, with every operation in sight.
 
-    If `telling`, each constant tensor gets noise, since zeros and ones would fit anywhere.
+    Each constant tensor among `telling` gets noise, since zeros and ones would fit anywhere.
     """
     modes = [(each, each.training) for each in module.modules()]
     held = [(t, t.data) for t in itertools.chain(module.parameters(), module.buffers())]
@@ -53,7 +53,7 @@ def prepared(module: torch.nn.Module, *, telling: bool = False) -> Iterator[None
         for tensor, data in held:
             if data.is_floating_point() and data.itemsize < 4:
                 tensor.data = data.float()
-        for tensor in tensors_of(module).values() if telling else ():
+        for tensor in map(tensors_of(module).__getitem__, telling):
             if tensor.numel() and tensor.min() == tensor.max():
                 spread = 0.5 / tensor[0].numel() ** 0.5 if tensor.ndim > 1 else 0.25
                 drawn = torch.rand(tensor.shape, generator=noise) - 0.5 * (tensor.ndim > 1)
@@ -76,7 +76,7 @@ def record(
     tensors = jax.tree.map(functools.partial(_as_tensor, like), tuple(args))
     if run is not None:
         return _recorded(module, lambda: run(module, *tensors))
-    first = next((m for m in module.modules() if hasattr(m, "output_padding")), None)
+    first: PyTree = next((m for m in module.modules() if hasattr(m, "output_padding")), None)
 
     def moved(x: PyTree) -> PyTree:
         is_image = torch.is_tensor(x) and x.is_floating_point() and x.ndim == first.weight.ndim
@@ -122,7 +122,7 @@ def _recorded(module: torch.nn.Module, call: Callable[[], object]) -> Recording:
     if (output := next(_floats_in(result), None)) is None:
         raise TypeError(f"the module returned {checks.brief(result)}; have run= return a tensor")
     arrays = {name: _in_numpy(tensor) for name, tensor in tensors.items()}
-    # On a GPU, PyTorch's convolutions keep 10 bits by default, and its products if they are asked to.
+    # On a GPU, PyTorch's convolutions keep 10 bits by default, and its products on request.
     has_convolution = any(event.name == "convolution" for event in recorder.events)
     is_coarse = output.is_cuda and (
         has_convolution or torch.get_float32_matmul_precision() != "highest"
@@ -138,7 +138,7 @@ class _Recorder:
         self._makers: dict[int, Event] = {}
         self._held = collections.defaultdict[int, list[tuple[int, str]]](list)
         for name, tensor in tensors.items():
-            self._held[_memory(tensor)].append((tensor.storage_offset(), name))
+            self._held[_memory(tensor)].append((int(tensor.storage_offset()), name))
 
     def run(self, function: PyTree, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         name = function.overloadpacket.__name__.strip("_")
@@ -197,7 +197,8 @@ def _settings(
     if name == "add" and isinstance(named["other"], float):
         return {"added": named["other"]}
     if name in ("rsqrt", "sqrt"):
-        return {"epsilon": each.settings["added"] for each in parents if "added" in each.settings}
+        added = [each.settings["added"] for each in parents if "added" in each.settings]
+        return {"epsilon": added[0]} if added else {}
     if name == "convolution" and named["transposed"]:
         return {"transposed": True}
     if name == "convolution" or ("pool" in name and "kernel_size" in named):

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ class Held:
         upstream: the bits of the parameters that come before its first use.
         order: when that use is. An idle tensor has the place of a sibling, if one is used.
         use: the operation that first reads it.
+        is_tied: whether it is a table that is a head too. JAX may have a parameter for each.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Held:
     upstream: int = 0
     order: float = np.inf
     use: Event | None = None
+    is_tied: bool = False
 
 
 class Family(NamedTuple):
@@ -88,6 +90,12 @@ class Inventory:
         )
         self.rotates = any(event.name in ("neg", "sin", "sub") for event in events)
 
+    def awaits(self, size: int, is_free: Callable[[str], bool]) -> bool:
+        """Whether a product whose weights are free takes an array of this size."""
+        return any(
+            is_free(n) or self.held[n].is_tied for ns in self.inputs.items_of(size) for n in ns
+        )
+
     def families(self, name: str, stack: Shape) -> Iterator[Family]:
         """The ways to fill a stack from this tensor on. The tensors hold any axes that are left."""
         places = list(_NUMBER.finditer(name))
@@ -130,6 +138,7 @@ class Inventory:
             own = [self.held[name] for name in event.tensors]
             upstream[event] = before | sum(each.bit for each in own)
             for each in own:
+                each.is_tied |= bool(event.operands and each.use and each.use.name == "embedding")
                 if each.use is None:
                     each.upstream, each.order, each.use = before, order, event
         for idle in [each for each in self.held.values() if each.use is None]:

@@ -1,6 +1,5 @@
 """The ways in which a module's tensors could make one parameter, each with how unlikely it is."""
 
-import functools
 import itertools
 import math
 import re
@@ -13,7 +12,8 @@ from jaxnet_init.base.types import Shape
 from jaxnet_init.core.param import Param
 from jaxnet_init.porting.inventory import Family, Held, Inventory
 from jaxnet_init.weights.axes import Form, form_of, inputs_swapped, sides, transposed_convolution
-from jaxnet_init.weights.steps import Steps, forward, step
+from jaxnet_init.weights.names import ALSO
+from jaxnet_init.weights.steps import Steps, forward, spell, step, without_idle
 
 # A bit for each row of a tensor that is taken. This one has them all.
 ALL_ROWS = -1
@@ -58,6 +58,7 @@ class Option(NamedTuple):
         shapes: that of one slice of each family's tensors.
         taken: for each family, the bits of the rows that it takes.
         length: how many rows the first family's tensors have.
+        follows: whether it is a bias that is named as its kernel's tensors are.
     """
 
     families: tuple[Family, ...]
@@ -67,10 +68,25 @@ class Option(NamedTuple):
     rows: Rows = Rows()
     taken: tuple[int, ...] = (ALL_ROWS,)
     length: int = 1
+    follows: bool = False
 
     @property
     def name(self) -> str:
         return self.families[0].names[0]
+
+    @property
+    def rename(self) -> str:
+        """Its entry in the `rename` of a `Pretrained`."""
+        return ALSO.join(family.template for family in self.families)
+
+    def layout(self, shape: Shape) -> str:
+        """Its entry in `layout`, for a slice of this shape. A transpose alone needs no `read`."""
+        steps, stored = without_idle(self.steps, self.shapes), self.shapes[0]
+        if [each.name for each in steps] == ["transpose"]:
+            stored = tuple(stored[axis] for axis in steps[0].numbers)
+        is_plain = stored == shape and [each.name for each in steps] in ([], ["transpose"])
+        reads = () if is_plain else sum((step("read", *each) for each in self.shapes), ())
+        return spell(reads + steps)
 
 
 class _Matrix(NamedTuple):
@@ -121,7 +137,9 @@ def biases_for(param: Param, kernel: Option, inventory: Inventory) -> Iterator[O
     if (kernel.rows.heads * (cut[1] - cut[0]) if cut else total) != form.shape[0]:
         return
     steps, rows = kernel.rows.steps((), count), math.prod(shapes[0])
-    alone = kernel._replace(families=own, shapes=shapes, steps=steps + form.steps, cost=0.0)
+    alone = kernel._replace(
+        families=own, shapes=shapes, steps=steps + form.steps, cost=0.0, follows=True
+    )
     twin = named("_ih", "_hh", own) or named("_hh", "_ih", own)
     if count > 1 or not twin:
         yield alone
@@ -155,7 +173,7 @@ def _whole(
             yield part._replace(taken=(rows.taken(stored[0]),), length=stored[0])
     if math.prod(stored) != size:
         return
-    forms = [(0.0, ())] if real == wanted else []
+    forms: list[tuple[float, Steps]] = [(0.0, ())] if real == wanted else []
     if (groups := sides(param)) and (form := form_of(shape, groups)).shape == real != wanted:
         forms.append((0.0, form.steps))
     elif real != wanted and (len(real) != len(wanted)):
@@ -196,8 +214,8 @@ def _kernels(
             first = chosen[0]
             steps = first.steps + rows.steps(first.shape[1:], len(chosen))
             taken = tuple(rows.taken(each.shape[0]) for each in chosen)
-            families, shapes = (tuple(each[i] for each in chosen) for i in (0, 1))
-            for more, rest in _input_orders(form, first.shape, inventory):
+            families, shapes = tuple(m.family for m in chosen), tuple(m.stored for m in chosen)
+            for more, rest in _input_orders(form, first.shape, inventory.channels):
                 total = cost + extra + more + max(each.cost for each in chosen)
                 yield Option(families, shapes, steps + rest, total, rows, taken, first.shape[0])
         for matrix in matrices if len(form.shape) > 2 else ():
@@ -255,8 +273,8 @@ def _twists(outputs: int, inventory: Inventory) -> list[Shape]:
     ]
 
 
-@functools.lru_cache(maxsize=1024)
-def _orders_of(form: Form, shape: Shape, channels: Shape) -> list[tuple[float, Steps]]:
+def _input_orders(form: Form, shape: Shape, channels: Sequence[int]) -> list[tuple[float, Steps]]:
+    """The steps from a tensor of this shape, once it has the right rows, with their costs."""
     inputs, window = math.prod(shape[1:]), tuple(n for n in shape[2:] if n > 1)
     if window and tuple(n for n in form.shape[2:] if n > 1):
         flip = step("reshape", *form.shape) + step("flip", *range(2, len(form.shape)))
@@ -274,10 +292,6 @@ def _orders_of(form: Form, shape: Shape, channels: Shape) -> list[tuple[float, S
     return [(0.0, form.steps), *((cost, inputs_swapped(form, n).steps) for n in sorted(outers))]
 
 
-def _input_orders(form: Form, shape: Shape, inventory: Inventory) -> list[tuple[float, Steps]]:
-    return _orders_of(form, shape, tuple(inventory.channels))
-
-
 def values_of(option: Option, param: Param, inventory: Inventory) -> np.ndarray:
     """The whole parameter."""
     stack = tuple(param.shape[axis] for axis in param.stack_axes)
@@ -289,4 +303,4 @@ def values_of(option: Option, param: Param, inventory: Inventory) -> np.ndarray:
         for inner in np.ndindex(stack[len(option.families[0].stack) :])
     ]
     whole = np.stack(slices).reshape(*stack, *param.slice_shape) if stack else slices[0]
-    return np.moveaxis(whole, range(len(stack)), param.stack_axes)
+    return np.moveaxis(np.asarray(whole), range(len(stack)), param.stack_axes)

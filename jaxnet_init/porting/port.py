@@ -1,16 +1,15 @@
 """Load a PyTorch module's weights into a JAX model, with no list of names."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.arrays import Arrays
-from jaxnet_init.base.errors import listing, located
-from jaxnet_init.base.runtime import working_dtype
-from jaxnet_init.base.types import Array, PyTree
+from jaxnet_init.base.errors import listing, located, suggest
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.initialize import draw_table
 from jaxnet_init.core.node import Table
@@ -20,17 +19,16 @@ from jaxnet_init.core.selectors import Where, as_selectors, last_matches
 from jaxnet_init.core.spec import Spec, as_module
 from jaxnet_init.graph.traced import trace_call
 from jaxnet_init.porting import in_torch
-from jaxnet_init.porting.compare import compare_runs, require_values
-from jaxnet_init.porting.distances import Pool, as_floats, output_error
+from jaxnet_init.porting.compare import compare_runs
+from jaxnet_init.porting.distances import Pool, output_error
 from jaxnet_init.porting.events import Recording
+from jaxnet_init.porting.examples import examples_from, require_values
 from jaxnet_init.porting.in_jax import Machine
 from jaxnet_init.porting.inventory import Inventory
-from jaxnet_init.porting.options import ALL_ROWS, Option
+from jaxnet_init.porting.options import ALL_ROWS
 from jaxnet_init.porting.search import Search
 from jaxnet_init.weights.leftovers import covering_globs
-from jaxnet_init.weights.names import ALSO
 from jaxnet_init.weights.pretrained import Pretrained
-from jaxnet_init.weights.steps import spell, step, without_idle
 
 _MOST_SHOWN = 12
 
@@ -63,60 +61,131 @@ def port(
     with located("port"):
         require_values(args)
         in_torch.check_module(module, "module")
-        outline = Outline.of(as_module(spec, "spec"))
-        rules = [(selector, True) for selector in as_selectors(skip, "skip")]
-        skipped = last_matches(rules, outline.stored_sites(), "skip")
+        porter = _Porter(as_module(spec, "spec"), module, args, skip, ignore, run)
+        return porter.checked()
+
+
+class _Porter:
+    """Searches at construction."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        module: PyTree,
+        args: Sequence[PyTree],
+        skip: Where,
+        ignore: str | Sequence[str],
+        run: in_torch.Run | None,
+    ) -> None:
+        self._spec, self._module, self._skip, self._run = spec, module, skip, run
+        outline, rules = Outline.of(spec), [(each, True) for each in as_selectors(skip, "skip")]
+        self._skipped = list(last_matches(rules, outline.stored_sites(), "skip"))
         table = resolve(outline.params | outline.statistics, None)
-        machine = _abstract_machine(spec, outline, table, args)
-        for path in skipped:
+        self._table = {path: param for path, param in table.items() if path not in self._skipped}
+        self._machine = machine = _abstract_machine(spec, outline, table, args)
+        for path in self._skipped:
             machine.set(machine.params[path], np.zeros(table[path].shape))
-        record = functools.partial(
-            in_torch.record, module, run=run, may_move=machine.may_move_channels
-        )
-        # An example of ones would hide most mistakes.
-        examples = sorted(
-            [args, _varied(args)], key=lambda each: _is_plain(Arrays.of(each).arrays[0])
-        )
+        self._examples = examples_from(args)
 
-        with in_torch.prepared(module, telling=True):
-            recording = record(examples[0])
-        tolerance = max(machine.tolerance, recording.tolerance)
-        inventory = Inventory(recording, dict(module.named_parameters(remove_duplicate=False)))
-        _feed(machine, examples[0])
-        wanted = {path: param for path, param in table.items() if path not in skipped}
-        search = Search(machine, wanted, inventory, recording.output, tolerance)
-        left, spare = _left_over(search, inventory, ignore, bool(skipped))
-        del recording, inventory
-        if search.unmatched:
-            raise _refusal("no tensor of the module fits some parameters", search, left)
+        names, parameters = in_torch.tensors_of(module), dict(module.named_parameters())
+        ignored = _matching(ignore, names)
+        telling = [n for n in names if n not in ignored and (n in parameters or "running" in n)]
+        recording = self._record(self._examples[0], telling)
+        inventory = Inventory(recording, parameters)
+        self._tolerance = max(machine.tolerance, recording.tolerance)
+        self._search = Search(machine, self._table, inventory, recording.output, self._tolerance)
+        self._is_telling = self._agrees(recording)
+        self._left, self._spare = self._left_over(inventory, ignored)
 
-        ported = _pretrained(spec, module, search.chosen, table, skip, [*spare, *left])
+    def checked(self) -> Pretrained:
+        """The result, once it has loaded and run as the module does."""
+        if self._search.unmatched:
+            raise self._refusal("no tensor of the module fits some parameters")
+        ported, machine = self._pretrained(), self._machine
         loaded = Outline(ported, "loaded")
-        found = resolve(loaded.params | loaded.statistics, None)
-        for path in wanted:
-            machine.set(
-                machine.params[path], draw_table({path: found[path]}, jax.random.key(0), {})[path]
+        table = resolve(loaded.params | loaded.statistics, None)
+        for path in self._table:
+            array = draw_table({path: table[path]}, jax.random.key(0), {})[path]
+            machine.set(machine.params[path], array)
+        for example in self._examples:
+            if not self._agrees(theirs := self._record(example)):
+                report = compare_runs(machine, theirs).text()
+                raise self._refusal(f"the models do not agree.\n\n{report}\n")
+        if self._left:
+            globs = listing(covering_globs(self._left, self._taken_names()))
+            raise self._refusal(
+                f"the outputs agree, but tensors are left over; pass ignore=[{globs}]"
             )
-        for example in examples:
-            with in_torch.prepared(module):
-                theirs = record(example)
-            _feed(machine, example)
-            if not _agrees(machine, theirs, list(skipped), tolerance):
-                verdict = compare_runs(machine, theirs).text()
-                raise _refusal(f"the models do not agree.\n\n{verdict}\n", search, left)
-        if search.ambiguous or search.unconfirmed:
-            raise _refusal(
-                f"the example does not show which tensors {listing(search.ambiguous + search.unconfirmed)} take; "
-                "pass longer or more varied inputs, or skip them",
-                search,
-                left,
+        if doubtful := self._search.doubtful or ([] if self._is_telling else list(self._table)):
+            raise self._refusal(
+                f"the example does not show which tensors {listing(doubtful)} take; "
+                "pass longer or more varied inputs, or skip them"
             )
-        if left:
-            repair = f"ignore=[{listing(covering_globs(left, _names_in(search.chosen)))}]"
-            raise _refusal(
-                f"the outputs agree, but tensors are left over; pass {repair}", search, left
-            )
-    return ported
+        return ported
+
+    def _record(self, args: Sequence[PyTree], telling: Sequence[str] = ()) -> Recording:
+        """Give both models these inputs, and run the module."""
+        machine = self._machine
+        for slot, array in zip(machine.data, Arrays.of(tuple(args)).arrays, strict=True):
+            if not slot.var.is_key:
+                machine.set(slot, array)
+        with in_torch.prepared(self._module, telling):
+            return in_torch.record(self._module, args, self._run, machine.may_move_channels)
+
+    def _agrees(self, theirs: Recording) -> bool:
+        """Whether the outputs do, or else all that goes into the skipped layers."""
+        machine = self._machine
+        if output_error(machine.get(machine.output), theirs.output) <= self._tolerance:
+            return True
+        drawn = sum(machine.params[path].upstream for path in self._skipped)
+        nodes = [node for node in machine.nodes if node.outputs[0].upstream & drawn]
+        slots = [
+            s for n in nodes for s in n.inputs if machine.is_data(s) and not s.upstream & drawn
+        ]
+        pool = Pool((e.value, e) for e in theirs.events if slots and e.value is not None)
+        gaps = [pool.distance(machine.get(slot)) for slot in slots if slot.upstream]
+        return bool(gaps) and max(gaps) <= 10 * self._tolerance
+
+    def _left_over(self, inventory: Inventory, ignored: set[str]) -> tuple[list[str], list[str]]:
+        """The parameters that nothing took in full: those that are a fault, and the others."""
+        upstream = (inventory.held[name].upstream for name in self._taken_names())
+        needed = functools.reduce(int.__or__, upstream, 0)
+        left = [
+            h for h in inventory.held.values() if h.bit and self._search.taken(h.name) != ALL_ROWS
+        ]
+        # The module's own head comes after all that was taken.
+        heads = {h.name for h in left if self._skipped and h.use and not h.bit & needed}
+        names = [held.name for held in left]
+        return [n for n in names if n not in ignored | heads], [
+            n for n in names if n in ignored | heads
+        ]
+
+    def _taken_names(self) -> list[str]:
+        families = (family for option in self._search.chosen.values() for family in option.families)
+        return [name for family in families for name in family.names]
+
+    def _pretrained(self) -> Pretrained:
+        chosen = {path: self._search.chosen[path] for path in self._table}
+        return Pretrained(
+            self._spec,
+            self._module.state_dict(),
+            layout={path: o.layout(self._table[path].slice_shape) for path, o in chosen.items()},
+            rename={path: option.rename for path, option in chosen.items()},
+            skip=self._skip,
+            ignore=(*self._spare, *self._left),
+        )
+
+    def _refusal(self, reason: str) -> ValueError:
+        pairs = [f"{path} = {option.rename}" for path, option in self._search.chosen.items()]
+        parts = {
+            f"Matched {len(pairs)} parameters": pairs,
+            "No tensor was found for": self._search.unmatched,
+            "Nothing took": self._left,
+        }
+        lines = (
+            f"{title}: {listing(names, _MOST_SHOWN)}" for title, names in parts.items() if names
+        )
+        return ValueError("\n".join([reason, *lines]))
 
 
 def _abstract_machine(
@@ -134,109 +203,10 @@ def _abstract_machine(
         return Machine(trace_call(spec, abstract(outline.params), args, options))
 
 
-def _feed(machine: Machine, args: Sequence[PyTree]) -> None:
-    for slot, array in zip(machine.data, Arrays.of(tuple(args)).arrays, strict=True):
-        if not slot.var.is_key:
-            machine.set(slot, array)
-
-
-def _is_plain(array: Array) -> bool:
-    return len(np.unique(np.ravel(array)[:4096])) <= 2
-
-
-def _varied(args: Sequence[PyTree]) -> Sequence[PyTree]:
-    """Other inputs in the same ranges. After the first, what looks like a mask stays."""
-    split, random = Arrays.of(tuple(args)), np.random.default_rng(0)
-
-    def varied(position: int, array: Array) -> Array:
-        if not np.issubdtype(working_dtype(array.dtype), np.number) or (
-            position and _is_plain(array)
-        ):
-            return array
-        values = as_floats(array)
-        if checks.is_float(array.dtype):
-            noise = (values.std() or 1.0) * random.standard_normal(values.shape)
-            return (values + noise).astype(array.dtype)
-        high = max(values.max(initial=0), 1) + 1
-        return random.integers(min(values.min(initial=high), high - 2), high, values.shape).astype(
-            array.dtype
-        )
-
-    return split.skeleton.filled([varied(*each) for each in enumerate(split.arrays)])
-
-
-def _left_over(
-    search: Search, inventory: Inventory, ignore: str | Sequence[str], has_skip: bool
-) -> tuple[list[str], list[str]]:
-    """The parameters that nothing took in full: those that are a fault, and those that are not."""
-    paths = Paths(name.replace(".", "/") for name in inventory.held)
-    ignored: set[str] = set()
+def _matching(ignore: str | Sequence[str], names: Iterable[str]) -> set[str]:
+    paths, ignored = Paths(name.replace(".", "/") for name in names), set[str]()
     for glob in checks.one_or_several(checks.text)(ignore, "ignore"):
         if not (found := paths.matching(glob.replace(".", "/"))):
-            raise ValueError(f"{glob!r} in ignore matches no tensor; see the module's state_dict()")
+            raise ValueError(f"{glob!r} in ignore matches no tensor; {suggest(glob, names)}")
         ignored.update(path.replace("/", ".") for path in found)
-    needed = 0
-    for name in _names_in(search.chosen):
-        needed |= inventory.held[name].upstream
-    left = [h for h in inventory.held.values() if h.bit and search.taken(h.name) != ALL_ROWS]
-    # The module's own head comes after all that was taken.
-    spare = [
-        h.name for h in left if h.name in ignored or (has_skip and h.use and not h.bit & needed)
-    ]
-    return [held.name for held in left if held.name not in spare], spare
-
-
-def _names_in(chosen: Mapping[str, Option]) -> list[str]:
-    return [
-        name for option in chosen.values() for family in option.families for name in family.names
-    ]
-
-
-def _pretrained(
-    spec: Spec,
-    module: PyTree,
-    chosen: Mapping[str, Option],
-    table: Table,
-    skip: Where,
-    ignore: Sequence[str],
-) -> Pretrained:
-    rename, layout = {}, {}
-    for path in filter(chosen.__contains__, table):
-        option, shape = chosen[path], table[path].slice_shape
-        rename[path] = ALSO.join(family.template for family in option.families)
-        steps = without_idle(option.steps, option.shapes)
-        blank = np.broadcast_to(0, option.shapes[0])
-        is_plain = (
-            len(option.shapes) == 1 and len(steps) < 2 and all(s.name == "transpose" for s in steps)
-        )
-        if not (
-            is_plain
-            and blank.transpose(steps[0].numbers if steps else range(blank.ndim)).shape == shape
-        ):
-            steps = sum((step("read", *each) for each in option.shapes), ()) + steps
-        layout[path] = spell(steps)
-    options = {"rename": rename, "layout": layout, "skip": skip, "ignore": tuple(ignore)}
-    return Pretrained(spec, module.state_dict(), **options)
-
-
-def _agrees(machine: Machine, theirs: Recording, skipped: Sequence[str], tolerance: float) -> bool:
-    """Whether the outputs do, or else all that goes into the skipped layers."""
-    if output_error(machine.get(machine.output), theirs.output) <= tolerance:
-        return True
-    drawn = sum(machine.params[path].upstream for path in skipped)
-    nodes = [node for node in machine.nodes if node.outputs and node.outputs[0].upstream & drawn]
-    slots = [s for n in nodes for s in n.inputs if machine.is_data(s) and not s.upstream & drawn]
-    pool = Pool((event.value, event) for event in theirs.events if event.value is not None)
-    gaps = [pool.distance(machine.get(slot)) for slot in slots if slot.upstream]
-    return bool(gaps) and max(gaps) <= 10 * tolerance
-
-
-def _refusal(reason: str, search: Search, left: Sequence[str]) -> ValueError:
-    pairs = [f"{path} = {option.families[0].template}" for path, option in search.chosen.items()]
-    parts = {
-        f"Matched {len(pairs)} parameters": pairs,
-        "No tensor was found for": search.unmatched,
-        "Nothing took": left,
-    }
-    lines = (f"{title}: {listing(names, _MOST_SHOWN)}" for title, names in parts.items() if names)
-    return ValueError("\n".join([reason, *lines]))
+    return ignored

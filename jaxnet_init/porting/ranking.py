@@ -3,16 +3,18 @@
 import dataclasses
 import difflib
 import functools
+import heapq
+import itertools
 import math
 import re
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Self
 
 from jaxnet_init.core.param import Param
 from jaxnet_init.porting.inventory import Held, Inventory, numbers_in
 from jaxnet_init.porting.options import ALL_ROWS, Option, biases_for, options_for
 
-_MOST_TENSORS = 32
+_MOST_TENSORS, _MOST_REPLAYS = 32, 1000
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,6 +55,10 @@ class Ledger:
 
     def on_top(self) -> Self:
         return type(self)(self, touched=self.touched)
+
+    def copy(self, settled: Ledger | None = None) -> Self:
+        parts = dict(self.chosen), dict(self.rows), set(self.patterns)
+        return type(self)(settled, *parts, self.touched)
 
     def add(self, unit: Unit, option: Option, inventory: Inventory) -> None:
         self.chosen[unit] = option
@@ -104,11 +110,10 @@ def ranked(unit: Unit, ledger: Ledger, inventory: Inventory) -> list[tuple[float
             pairs = zip(option.families, option.taken, strict=True)
             is_taken = any(ledger.taken(family.names[0]) & taken for family, taken in pairs)
             held = inventory.held[option.name]
-            # A table that the module ties to its head may be two parameters here.
-            is_tied = held.name in unit.fed and held.use and held.use.name == "embedding"
-            if is_taken and not is_tied:
+            if is_taken and not (held.is_tied and unit.param.role == "weight"):
                 continue
             cost = option.cost + 1.5 * _waiting(held, ledger)
+            cost += 2.0 * is_taken
             cost -= 0.5 * (ledger.taken(held.name) > 0)  # the rest of a fused tensor has to follow
             cost -= ledger.has_sibling(unit, option) + 0.9 * (option.rows.twist in twists)
             if kernel is not None:
@@ -119,24 +124,66 @@ def ranked(unit: Unit, ledger: Ledger, inventory: Inventory) -> list[tuple[float
     return sorted(costs(), key=lambda pair: pair[0])
 
 
+def trials(
+    ledger: Ledger, units: Sequence[Unit], inventory: Inventory
+) -> Iterator[tuple[float, Ledger]]:
+    """Other choices for all in a ledger, by how far they depart from the likeliest for `units`."""
+    count = itertools.count()
+    heap: list[tuple[float, int, dict[Unit, int]]] = [(0.0, next(count), {})]
+    for _ in range(_MOST_REPLAYS):
+        if not heap:
+            return
+        cost, _, ranks = heapq.heappop(heap)
+        other, regrets = replay(ledger, ranks, inventory)
+        if len(other.chosen) == len(ledger.chosen):
+            yield cost, other
+        # Departures are made in order, so that each set of them comes up once.
+        for unit in filter(regrets.__contains__, units[max(map(units.index, ranks), default=0) :]):
+            further = {**ranks, unit: ranks.get(unit, 0) + 1}
+            more = regrets[unit] + 0.2 * (unit not in ranks)
+            heapq.heappush(heap, (cost + more, next(count), further))
+
+
+def replay(
+    ledger: Ledger,
+    ranks: Mapping[Unit, int],
+    inventory: Inventory,
+    refused: tuple[Unit, str] | None = None,
+) -> tuple[Ledger, dict[Unit, float]]:
+    """Each of a ledger's units with the option of its rank, and how much more its next one costs.
+
+    `refused` is a unit, and a tensor that it may not take.
+    """
+    assert ledger.settled is not None
+    other, regrets = ledger.settled.on_top(), {}
+    for unit in ledger.chosen:
+        options = [
+            each for each in ranked(unit, other, inventory) if (unit, each[1].name) != refused
+        ]
+        if options := options[ranks.get(unit, 0) :]:
+            other.add(unit, options[0][1], inventory)
+        if len(options) > 1:
+            regrets[unit] = options[1][0] - options[0][0]
+    return other, regrets
+
+
 def _shortlist(unit: Unit, ledger: Ledger, inventory: Inventory) -> list[Held]:
     """The tensors that are next in the module's own order, and whose sizes could fit."""
     size, settled = math.prod(unit.param.slice_shape), ledger.settled or ledger
     is_kernel = unit.param.role == "weight"
 
     def could_fit(held: Held) -> bool:
-        is_free = settled.taken(held.name) != ALL_ROWS or held.name in unit.fed
+        is_free = settled.taken(held.name) != ALL_ROWS or held.is_tied
         return is_free and (
             held.values.size % (size or 1) == 0 or (is_kernel and held.values.ndim > 1)
         )
 
-    numbers = [number for _, number in numbers_in(unit.path)]
     waiting = {held: _waiting(held, ledger) for held in filter(could_fit, inventory.held.values())}
     fewest = min(waiting.values(), default=0)
     near = [held for held in waiting if waiting[held] <= fewest + 4]
     near.sort(key=lambda held: (held.name not in unit.fed, waiting[held]))
     alike = (
-        h for h in near[_MOST_TENSORS:] if [n for _, n in numbers_in(h.name)][:2] == numbers[:2]
+        held for held in near[_MOST_TENSORS:] if _indices(held.name) == _indices(unit.path) != []
     )
     return [*near[:_MOST_TENSORS], *alike]
 
@@ -161,8 +208,14 @@ def _unlikeness(unit: Unit, held: Held) -> float:
     cost += 0.4 * (1 - difflib.SequenceMatcher(None, ours, theirs).ratio()) + 0.2 * (
         ours[:1] != theirs[:1]
     )
-    last = [[number for _, number in numbers_in(name)][:2] for name in (unit.path, held.name)]
-    return cost + 0.6 * (len(last[0]) == len(last[1]) == 2 and last[0] != last[1])
+    # Lists are counted alike on both sides. For an idle tensor, that is all there is to go by.
+    ours_at, theirs_at = (_indices(name) for name in (unit.path, held.name))
+    is_elsewhere = len(ours_at) == len(theirs_at) and ours_at != theirs_at
+    return cost + is_elsewhere * (0.6 if held.use else 3.0)
+
+
+def _indices(name: str) -> list[str]:
+    return re.findall(r"(?<![^./])\d+(?![^./])", name)
 
 
 def _words(name: str) -> str:
@@ -175,5 +228,6 @@ def _stems(option: Option) -> set[str]:
 
 
 @functools.lru_cache(maxsize=2**14)
-def _paired_numbers(path: str, name: str) -> Sequence[tuple[str, str, int]]:
-    return [(a, b, m - n) for a, m in numbers_in(path) for b, n in numbers_in(name)]
+def _paired_numbers(path: str, name: str) -> Sequence[tuple[str, str]]:
+    """The two without a number that they share."""
+    return [(a, b) for a, m in numbers_in(path) for b, n in numbers_in(name) if m == n]

@@ -2,13 +2,15 @@
 
 Each parameter first gets its likeliest option. The input of every later product is a checkpoint:
 if the module has a product that takes the same values, the choices before it are confirmed. If it
-has none, other choices are tried, the likeliest first.
+has none, other choices are tried, the likeliest first. Branches that start alike can pass for each
+other for a while, so the walk goes back to such a fork if it gets stuck.
 """
 
-import heapq
+import copy
+import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -16,17 +18,42 @@ from jaxnet_init.core.node import Table
 from jaxnet_init.porting.distances import output_error
 from jaxnet_init.porting.in_jax import Machine, Node, Slot
 from jaxnet_init.porting.inventory import Inventory
-from jaxnet_init.porting.options import Option, values_of
-from jaxnet_init.porting.ranking import Ledger, Unit, gather, ranked
+from jaxnet_init.porting.options import ALL_ROWS, Option, values_of
+from jaxnet_init.porting.ranking import Ledger, Unit, gather, ranked, replay, trials
 
-_MOST_TRIALS = 200
+_MOST_TRIALS, _MOST_FORKS = 200, 4
 # After so many checkpoints in a row that nothing fits, the models differ and trials are wasted.
 _MOST_FAILURES = 3
 # A setting such as GELU's form changes values by less than this, and a wrong tensor by more.
 _NEARLY = 1e-2
 _CLOSE_RIVAL = 1.5
 
-type _Ranks = Mapping[Unit, int]
+
+@dataclasses.dataclass
+class _Progress:
+    """All that a return to a fork has to undo.
+
+    Attributes:
+        settled, open: the choices that are confirmed, and those on top of them that are not.
+        good: a checkpoint this near needs no trials.
+        failures: how many checkpoints in a row have failed.
+        units: by path, the parameters that were met.
+        forks: the states at which other choices passed too, each with those choices.
+    """
+
+    settled: Ledger
+    open: Ledger
+    good: float
+    position: int = 0
+    failures: int = 0
+    units: dict[str, Unit] = dataclasses.field(default_factory=dict)
+    forks: tuple[_Progress, ...] = ()
+
+    def copy(self, chosen: Ledger | None = None) -> _Progress:
+        """A copy that later steps leave alone, perhaps with other open choices."""
+        settled = self.settled.copy()
+        on_top = (chosen or self.open).copy(settled)
+        return copy.replace(self, settled=settled, open=on_top, units=dict(self.units))
 
 
 class Search:
@@ -35,8 +62,7 @@ class Search:
     Attributes:
         chosen: by path, the option of each parameter that has one.
         unmatched: the paths of those that no tensor fits.
-        unconfirmed: the paths of those that no agreeing values bear out.
-        ambiguous: the paths of those that the example does not feel, and no sibling settles.
+        doubtful: the paths of those that neither agreeing values nor a sibling bear out.
     """
 
     def __init__(
@@ -49,36 +75,56 @@ class Search:
     ) -> None:
         """`table` has the parameters to find. The others have their values."""
         self._machine, self._table, self._inventory = machine, table, inventory
-        self._settled, self._open, self._unfelt = Ledger(), list[Unit](), set[Unit]()
-        self._ledger, self._units = self._settled.on_top(), dict[str, Unit]()
-        self._loaded: dict[Unit, Option] = {}
-        self._good, self._failures, self._tolerance = tolerance, 0, tolerance
+        self._output, self._tolerance, self._loaded = output, tolerance, dict[str, Option]()
         self._paths = {slot: path for path, slot in machine.params.items() if path in table}
-        self.unmatched: list[str] = []
+        self._nodes = [node for node in machine.nodes if any(map(machine.is_data, node.outputs))]
+        self._now = _Progress(settled := Ledger(), settled.on_top(), tolerance)
 
-        for node in machine.nodes:
-            if any(map(machine.is_data, node.outputs)):
-                self._visit(node)
-        self._start([path for path in table if path not in self._units], ())
-        self._check(machine.output, lambda values: output_error(values, output))
+        stuck: set[int] = set()
+        for position in range(len(self._nodes) + 1):
+            if not (self._visit(position) or self._passes_from_a_fork(position, stuck)):
+                stuck.add(position)
 
-        everything = self._settled.chosen | self._ledger.chosen
-        self.chosen = {unit.path: option for unit, option in everything.items()}
-        self.taken = self._ledger.taken
-        guessed = [u for u, o in self._ledger.chosen.items() if not self._settled.has_sibling(u, o)]
-        is_felt = {u: u not in self._unfelt and self._reaches(u, machine.output) for u in guessed}
-        self.unconfirmed = [unit.path for unit in guessed if is_felt[unit]]
-        self.ambiguous = [unit.path for unit in guessed if not is_felt[unit]]
+        settled, on_top = self._now.settled, self._now.open
+        self.chosen = {unit.path: o for unit, o in (settled.chosen | on_top.chosen).items()}
+        self.taken = on_top.taken
+        self.unmatched = [path for path in table if path not in self.chosen]
+        self.doubtful = [u.path for u, o in on_top.chosen.items() if not settled.has_sibling(u, o)]
 
-    def _visit(self, node: Node) -> None:
-        data, inputs, fed = self._machine.weighted_input(node), self._inventory.inputs, set[str]()
-        if data is not None:
-            self._check(data, inputs.distance, inputs.has_size(math.prod(data.var.shape)))
-        if paths := [path for path in self._met_at(node) if path not in self._units]:
-            near = () if data is None else inputs.nearest(self._machine.get(data))
-            limit = max(10 * self._good, self._tolerance)
+    def _visit(self, position: int) -> bool:
+        """Whether all is well at a node, or after the last one at the output."""
+        self._now.position, machine, inputs = position, self._machine, self._inventory.inputs
+        if position == len(self._nodes):
+            self._start([path for path in self._table if path not in self._now.units], ())
+            return self._check(machine.output, lambda values: output_error(values, self._output))
+        node, fed = self._nodes[position], set[str]()
+        data = machine.weighted_input(node)
+        may_fit = data is not None and self._inventory.awaits(
+            math.prod(data.var.shape), lambda name: self._now.open.taken(name) != ALL_ROWS
+        )
+        agrees = data is None or self._check(data, inputs.distance, may_fit)
+        paths = [path for path in self._met_at(node) if path not in self._now.units]
+        if paths and data is not None and not (node.op and node.op.bodies):
+            limit, near = (
+                max(10 * self._now.good, self._tolerance),
+                inputs.nearest(machine.get(data)),
+            )
             fed = {n for gap, _, users in near if gap <= limit for names in users for n in names}
-            self._start(paths, fed)
+        return self._start(paths, fed) and agrees
+
+    def _passes_from_a_fork(self, position: int, stuck: Collection[int]) -> bool:
+        here = self._now
+        for fork in reversed(here.forks[-_MOST_FORKS:] if here.failures <= _MOST_FAILURES else ()):
+            self._go_to(fork.copy())
+            if all(self._visit(at) or at in stuck for at in range(fork.position, position + 1)):
+                return True
+        self._go_to(here)
+        return False
+
+    def _go_to(self, progress: _Progress) -> None:
+        self._now = progress
+        self._load(progress.settled)
+        self._load(progress.open)
 
     def _met_at(self, node: Node) -> dict[str, None]:
         """The parameters that meet the data here, in the order in which they were put together."""
@@ -96,110 +142,97 @@ class Search:
             seen.add(slot)
         return found
 
-    def _start(self, paths: Collection[str], fed: Collection[str]) -> None:
-        """Give each of these its likeliest option."""
-        uses = self._machine.reading.uses.by_path
+    def _start(self, paths: Collection[str], fed: Collection[str]) -> bool:
+        """Give each of these its likeliest option, and say whether each has one."""
+        now, has_options = self._now, True
         for path in sorted(paths, key=lambda path: self._table[path].role == "bias"):
-            param, kernels = self._table[path], [use.layer.path for use in uses[path] if use.layer]
-            parent = path.rpartition("/")[0]
-            beside = (
-                [at for at in self._units if at.rpartition("/")[0] == parent]
-                if param.role == "bias"
-                else []
-            )
-            beside = [at for at in beside if self._table[at].role == "weight"]
-            kernel = (
-                self._units.get(next(iter(beside or kernels), "")) if param.role == "bias" else None
-            )
-            unit = self._units[path] = Unit(path, param, kernel, fed)
-            unit.options = gather(unit, self._ledger, self._inventory)
-            if not (options := ranked(unit, self._ledger, self._inventory)):
-                self.unmatched.append(path)
-                self._machine.set(self._machine.params[path], np.zeros(param.shape))
-                continue
-            self._open.append(unit)
-            self._ledger.add(unit, options[0][1], self._inventory)
-            self._load(self._ledger)
+            unit = now.units[path] = Unit(path, self._table[path], self._kernel_of(path), fed)
+            unit.options = gather(unit, now.open, self._inventory)
+            if options := ranked(unit, now.open, self._inventory):
+                now.open.add(unit, options[0][1], self._inventory)
+                self._load(now.open)
+            else:
+                self._machine.set(self._machine.params[path], np.zeros(unit.param.shape))
+                self._loaded.pop(path, None)
+                has_options = False
+        return has_options
+
+    def _kernel_of(self, path: str) -> Unit | None:
+        """For a bias, the one kernel or scale beside it, or else the kernel that it is added to."""
+        if self._table[path].role != "bias":
+            return None
+        units, parent = self._now.units, path.rpartition("/")[0]
+        beside = [at for at in units if at.rpartition("/")[0] == parent]
+        beside = [at for at in beside if self._table[at].role in ("weight", "scale")]
+        added = [use.layer.path for use in self._machine.reading.uses.by_path[path] if use.layer]
+        return units.get(next(iter(beside if len(beside) == 1 else added or beside), ""))
 
     def _check(
         self, slot: Slot, distance: Callable[[np.ndarray], float], may_fit: bool = True
-    ) -> None:
-        if not (units := [unit for unit in self._open if self._reaches(unit, slot)]):
-            return
+    ) -> bool:
+        """False if the slot should have a counterpart, and no choices give it one."""
+        now, bit = self._now, lambda unit: self._machine.params[unit.path].upstream
+        if not (units := [unit for unit in now.open.chosen if bit(unit) & slot.upstream]):
+            return True
 
         def measure() -> float:
             return distance(self._machine.get(slot))
 
         gap = measure()
-        if gap > self._good and may_fit and self._failures < _MOST_FAILURES:
+        has_hope = now.failures < _MOST_FAILURES or slot is self._machine.output
+        if gap > now.good and may_fit and has_hope:
             gap = self._improve(units, measure, gap)
-        if gap <= max(_NEARLY, self._tolerance):
-            self._good, self._failures = max(self._good, min(4 * gap, _NEARLY)), 0
-            self._confirm(units, measure, gap)
-        else:
-            self._failures += may_fit
+        if gap > max(_NEARLY, self._tolerance):
+            now.failures += may_fit
+            return not may_fit
+        now.good, now.failures = max(now.good, min(4 * gap, _NEARLY)), 0
+        self._confirm(units, measure, gap)
+        return True
 
     def _improve(self, units: Sequence[Unit], measure: Callable[[], float], gap: float) -> float:
         """Keep the choices that do best, if they do clearly better than the present ones."""
-        best, last_hope = self._ledger, math.inf
-        for cost, ledger in itertools.islice(self._trials(units), _MOST_TRIALS):
-            if gap <= self._good or cost > last_hope:
+        now, last_hope = self._now, math.inf
+        for cost, ledger in itertools.islice(
+            trials(now.open, units, self._inventory), _MOST_TRIALS
+        ):
+            if gap <= now.good or cost > last_hope:
                 break
             self._load(ledger)
             if 3 * (new := measure()) < gap:
-                best, gap = ledger, new
+                now.open, gap = ledger, new
             if gap <= _NEARLY:
                 last_hope = min(last_hope, cost + 2 * _CLOSE_RIVAL)
-        self._load(best)
-        self._ledger = best
+        self._load(now.open)
         return gap
 
-    def _trials(self, units: Sequence[Unit]) -> Iterator[tuple[float, Ledger]]:
-        """Choices for all that is open, by how far they depart from the likeliest for `units`."""
-        count = itertools.count()
-        heap: list[tuple[float, int, _Ranks]] = [(0.0, next(count), {})]
-        while heap:
-            cost, _, ranks = heapq.heappop(heap)
-            ledger, regrets = self._replay(ranks)
-            if len(ledger.chosen) == len(self._open):
-                yield cost, ledger
-            # Departures are made in order, so that each set of them comes up once.
-            for unit in units[max(map(units.index, ranks), default=0) :]:
-                if unit in regrets:
-                    further = {**ranks, unit: ranks.get(unit, 0) + 1}
-                    step = regrets[unit] + 0.2 * (unit not in ranks)
-                    heapq.heappush(heap, (cost + step, next(count), further))
-
-    def _replay(self, ranks: _Ranks) -> tuple[Ledger, dict[Unit, float]]:
-        """Each open unit with the option of its rank, and how much more its next one costs."""
-        ledger, regrets = self._settled.on_top(), {}
-        for unit in self._open:
-            options = ranked(unit, ledger, self._inventory)[ranks.get(unit, 0) :]
-            if options:
-                ledger.add(unit, options[0][1], self._inventory)
-            if len(options) > 1:
-                regrets[unit] = options[1][0] - options[0][0]
-        return ledger, regrets
-
     def _confirm(self, units: Sequence[Unit], measure: Callable[[], float], gap: float) -> None:
-        chosen, sure = self._ledger.chosen, self._settled
-        for unit in units:
-            is_sure = sure.has_sibling(unit, chosen[unit]) or not self._has_rival(unit)
-            follows_a_doubt = unit.kernel in self._unfelt and unit.kernel in chosen
-            if not follows_a_doubt and (is_sure or self._is_felt(unit, measure, gap)):
-                sure.add(unit, chosen[unit], self._inventory)
-                self._open.remove(unit)
-                self._unfelt.discard(unit)
-            else:
-                self._unfelt.add(unit)
-        self._ledger = sure.on_top()
-        for unit in self._open:
-            self._ledger.add(unit, chosen[unit], self._inventory)
+        now, chosen = self._now, self._now.open.chosen
+        doubtful = [
+            u for u in units if not now.settled.has_sibling(u, chosen[u]) and self._has_rival(u)
+        ]
+        unfelt = {unit for unit in doubtful if not self._is_felt(unit, measure, gap)}
+        unfelt |= {unit for unit in units if unit.kernel in unfelt}
+        for unit in (unit for unit in doubtful if unit not in unfelt):
+            self._note_a_fork(unit, measure)
+        for unit in (unit for unit in units if unit not in unfelt):
+            now.settled.add(unit, chosen[unit], self._inventory)
+        now.open = now.settled.on_top()
+        for unit in (unit for unit in chosen if unit not in now.settled.chosen):
+            now.open.add(unit, chosen[unit], self._inventory)
+
+    def _note_a_fork(self, unit: Unit, measure: Callable[[], float]) -> None:
+        now, name = self._now, self._now.open.chosen[unit].name
+        other = replay(now.open, {}, self._inventory, refused=(unit, name))[0]
+        if len(other.chosen) == len(now.open.chosen):
+            self._load(other)
+            if measure() <= now.good:
+                now.forks += (now.copy(other),)
+            self._load(now.open)
 
     def _has_rival(self, unit: Unit) -> bool:
         """Whether the choice is doubtful enough that values have to bear it out."""
-        option = self._ledger.chosen[unit]
-        if unit.kernel is not None and unit.kernel.options and option.cost < _CLOSE_RIVAL:
+        option = self._now.open.chosen[unit]
+        if unit.kernel is not None and option.follows:
             return False  # a bias goes with its kernel, although a key's is never felt
         others = (
             o for o in unit.options if (o.families, o.taken) != (option.families, option.taken)
@@ -217,10 +250,7 @@ class Search:
 
     def _load(self, ledger: Ledger) -> None:
         for unit, option in ledger.chosen.items():
-            if self._loaded.get(unit) is not option:
+            if self._loaded.get(unit.path) is not option:
                 values = values_of(option, unit.param, self._inventory)
                 self._machine.set(self._machine.params[unit.path], values)
-                self._loaded[unit] = option
-
-    def _reaches(self, unit: Unit, slot: Slot) -> bool:
-        return bool(self._machine.params[unit.path].upstream & slot.upstream)
+                self._loaded[unit.path] = option

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxnet_init.base import checks
+from jaxnet_init.base import checks, tables
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.containers.repeat import Repeat
@@ -23,7 +23,6 @@ from jaxnet_init.graph.reading import Reading
 from jaxnet_init.graph.traced import trace_call
 from jaxnet_init.layers.activation import Activation
 from jaxnet_init.layers.embedding import Embedding
-from jaxnet_init.base import tables
 
 _HEADERS = ("layer / parameter", "type / initializer", "shape", "fan_in", "fan_out", "count")
 _LONGEST_INIT = 48

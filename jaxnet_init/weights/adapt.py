@@ -47,7 +47,8 @@ class rows(Resize):
     """More or fewer tokens or classes. Old rows are kept, and new ones lie close to their mean.
 
     >>> source = {"weight": np.array([[1.0], [3.0]])}
-    >>> wider = jx.Pretrained(jx.Embedding(3, 1), source, layout="torch", adapt={"*": jx.adapt.rows()})
+    >>> adapt = {"embedding": jx.adapt.rows()}
+    >>> wider = jx.Pretrained(jx.Embedding(3, 1), source, layout="torch", adapt=adapt)
     >>> jx.init(wider, jax.random.key(0))["embedding"].round(2).tolist()
     [[1.0], [3.0], [2.0]]
     """
@@ -64,7 +65,7 @@ class rows(Resize):
 class channels(Resize):
     """Another number of input channels, so that a grey image gives what it did before.
 
-    One channel gets the sum of the old ones. More get them in turn, scaled by old / new, as in timm.
+    As in timm, one channel gets the sum of the old ones. More get them in turn, times old / new.
     """
 
     def _resized(self, tensor: np.ndarray, shape: Shape) -> np.ndarray:

@@ -1,9 +1,8 @@
 """From parameters to a checkpoint's tensors: the inverse of loading."""
 
-import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -121,7 +120,7 @@ def _loaders(root: Node, layout: str | None) -> Iterator[tuple[Node, Loader]]:
             "pass layout='torch', 'flax' or 'gpt2'"
         )
     if rest:
-        yield root, Loader(root, {}, [(site, *families) for site in rest], (), (), {})
+        yield root, Loader(root, {}, [(site, min(families)) for site in rest], (), (), {})
 
 
 class _Writer:

@@ -25,10 +25,10 @@ from jaxnet_init.weights.leftovers import continuing, covering_globs
 from jaxnet_init.weights.matching import Catalogue, Layout, Match
 from jaxnet_init.weights.names import Names, Prefixes, dotted, renames_of
 from jaxnet_init.weights.pitfalls import Pitfalls
-from jaxnet_init.weights.recipe import Recipe, stated_recipes
+from jaxnet_init.weights.recipe import LEAVES, Recipe, stated_recipes
 from jaxnet_init.weights.sources import Source, canonical, tensors_in
 from jaxnet_init.weights.steps import parse
-from jaxnet_init.weights.torch_layout import LEAVES, gpt2_recipes, torch_recipes
+from jaxnet_init.weights.torch_layout import gpt2_recipes, torch_recipes
 
 LAYOUTS: dict[str, Layout] = {"flax": flax_recipes, "torch": torch_recipes, "gpt2": gpt2_recipes}
 

@@ -91,7 +91,8 @@ class Names:
         # For each level of an adopted model, how many stacked axes all that is inside it has.
         self._stacked: dict[str, int] = {}
         for path, param in root.table.items():
-            for level in _levels(path)[:-1] if param.is_adopted else ():
+            named = (at for at in _levels(path)[1:-1] if at.rpartition("/")[2] not in _COLLECTIONS)
+            for level in named if param.is_adopted else ():
                 self._stacked[level] = min(param.stacked, self._stacked.get(level, param.stacked))
 
     def of(self, path: str) -> Prefixes:

@@ -1,5 +1,7 @@
 """How one slice of a parameter is made from a source's tensors."""
 
+import itertools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,8 +12,14 @@ from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.weights.names import ALSO, Prefixes, dotted
 from jaxnet_init.weights.steps import Steps
 
+# PyTorch's names for this library's leaves.
+LEAVES = {
+    **dict.fromkeys(("kernel", "scale", "embedding", "negative_slope"), "weight"),
+    **{"mean": "running_mean", "var": "running_var"},
+}
 # BERT and others that came from TensorFlow store their norms so.
 OLD_NAMES = {"weight": "gamma", "bias": "beta"}
+_OLD_LEAF = re.compile(r"\b(weight|bias)$")
 
 
 class Recipe(NamedTuple):
@@ -27,20 +35,18 @@ class Recipe(NamedTuple):
 
 
 def stated_recipes(steps: Steps, site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
-    """For a layout that is given as steps. Without `read`, a tensor has the shape that they need."""
-    tensors = (names.own or dotted(names.part, site.path.rpartition("/")[2])).split(ALSO)
+    """For a layout given as steps. Without `read`, a tensor has the shape that they need."""
+    leaf = site.path.rpartition("/")[2]
     shapes = [each.numbers for each in steps if each.name == "read"]
     if not shapes:
         shape = site.param.slice_shape
         for order in (each.numbers for each in reversed(steps) if each.name == "transpose"):
             shape = tuple(shape[axis] for axis in np.argsort(order) if axis < len(shape))
         shapes = [shape]
-    doubt = f"has {len(tensors)} tensors in rename, so its layout needs a read() for each"
-    old = [
-        f"{stem}.{OLD_NAMES.get(leaf, leaf)}"
-        for stem, _, leaf in (t.rpartition(".") for t in tensors)
-    ]
-    for spelling in (tensors, old):
-        for root in ("", names.root):
-            needs = dict(zip((dotted(root, name) for name in spelling), shapes, strict=False))
+    for spelling in (leaf, LEAVES.get(leaf, leaf)):
+        tensors = (names.own or dotted(names.part, spelling)).split(ALSO)
+        old = [_OLD_LEAF.sub(lambda found: OLD_NAMES[found[0]], name) for name in tensors]
+        doubt = f"has {len(tensors)} tensors in rename, so its layout needs a read() for each"
+        for root, each in itertools.product(("", names.root), (tensors, old)):
+            needs = dict(zip((dotted(root, name) for name in each), shapes, strict=False))
             yield Recipe(needs, steps, None if len(shapes) == len(tensors) else doubt)

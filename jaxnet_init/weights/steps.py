@@ -131,7 +131,7 @@ def _undo(each: Step, arrays: list[np.ndarray], shapes: Sequence[Shape]) -> list
         case "reshape":
             return [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
         case "transpose":
-            return [array.transpose(np.argsort(numbers)) for array in arrays]
+            return [array.transpose(np.argsort(numbers).tolist()) for array in arrays]
         case "flip":
             return [np.flip(array, numbers) for array in arrays]
         case "join":

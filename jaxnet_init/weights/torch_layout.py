@@ -5,19 +5,16 @@ from collections.abc import Iterator
 
 from jaxnet_init.base.types import Shape
 from jaxnet_init.core.node import ParamInLayer
+from jaxnet_init.core.param import Param
 from jaxnet_init.layers.activation import PReLU
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.convolution import ConvTranspose
 from jaxnet_init.layers.recurrent import GRU, Recurrent
 from jaxnet_init.weights.axes import Form, form_of, inputs_swapped, sides, transposed_convolution
 from jaxnet_init.weights.names import ALSO, Prefixes, dotted
-from jaxnet_init.weights.recipe import OLD_NAMES, Recipe
-from jaxnet_init.weights.steps import spell, step
+from jaxnet_init.weights.recipe import LEAVES, OLD_NAMES, Recipe
+from jaxnet_init.weights.steps import spell, step, without_idle
 
-LEAVES = {
-    **dict.fromkeys(("kernel", "scale", "embedding", "negative_slope"), "weight"),
-    **{"mean": "running_mean", "var": "running_var"},
-}
 _ADOPTED_LEAVES = LEAVES | {
     **dict.fromkeys(("weight", "w", "embeddings"), "weight"),
     **dict.fromkeys(("bias", "b", "offset"), "bias"),
@@ -109,17 +106,9 @@ def _attention(site: ParamInLayer, names: Prefixes, fused: str, out: str) -> Ite
 
 
 def _adopted(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
-    """By its axes if it is a module's `weight` or `bias`, and as it is if it is a bare parameter."""
-    param, leaf, form = site.param, _leaf(site), _by_axes(site)
-    shape, tensor, doubt = param.slice_shape, _ADOPTED_LEAVES.get(leaf), None
-    is_kernel = param.role == "weight" and len(shape) > 1
-    if is_kernel and sides(param) is None and (tensor or names.own):
-        doubt = "is used in a way that does not show its inputs and outputs"
-        doubt += "; give its layout as steps, such as 'transpose(1,0)' or 'same()'"
-    elif channels := param.usage.channels:
-        steps = step("read", *form.shape) + inputs_swapped(form, channels).steps
-        doubt = "reads a flattened image with its channels last, where PyTorch has them first; "
-        doubt += f"give it the layout {spell(steps)!r}, or {spell(step('read', *form.shape) + form.steps)!r} if the source flattens as the model does"
+    """By its axes if it is a module's `weight` or `bias`, and else as it is."""
+    shape, leaf, form = site.param.slice_shape, _leaf(site), _by_axes(site)
+    tensor, doubt = _ADOPTED_LEAVES.get(leaf), _doubt(site.param, form)
     # Flax calls the layers of a list `layers_0`, and PyTorch `layers.0`.
     for part in dict.fromkeys([names.part, re.sub(r"_(\d+)(?=\.|$)", r".\1", names.part)]):
         at = names._replace(part=part)
@@ -130,6 +119,25 @@ def _adopted(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
         yield _named(at, leaf, Form(shape, ()))
         yield _named(at, leaf, Form(tuple(size for size in shape if size > 1), ()))
         yield _named(at, dotted(leaf, "weight"), form)._replace(doubt=doubt)
+
+
+def _doubt(param: Param, form: Form) -> str | None:
+    """Why the axes of an adopted parameter do not settle its layout."""
+    if param.role == "weight" and len(param.slice_shape) > 1 and sides(param) is None:
+        return (
+            "is used in a way that does not show its inputs and outputs; "
+            "give its layout as steps, such as 'transpose(1,0)' or 'same()'"
+        )
+    if not (channels := param.usage.channels):
+        return None
+    forms = inputs_swapped(form, channels), form
+    first, last = (
+        spell(step("read", *form.shape) + without_idle(f.steps, [f.shape])) for f in forms
+    )
+    return (
+        "reads a flattened image with its channels last, where PyTorch has them first; "
+        f"give it the layout {first!r}, or {last!r} if the source flattens as the model does"
+    )
 
 
 def _recurrent(layer: Recurrent, leaf: str, shape: Shape, names: Prefixes) -> Iterator[Recipe]:

@@ -1,4 +1,4 @@
-"""`port` on small random models. Each is checked on new inputs, with other weights under its names."""
+"""`port` on small random models. Each is checked again with other weights under its names."""
 
 import copy
 import functools
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import jaxnet_init as jx
 from examples import smollm2
@@ -252,12 +251,42 @@ def test_an_idle_expert_follows_its_siblings(is_stacked):
     assert names[idle] == ("experts.{}.w1.weight" if is_stacked else "experts.1.w1.weight")
 
 
+class Towers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.critic, self.actor = (
+            torch.nn.Sequential(
+                *(each for _ in range(3) for each in (torch.nn.Linear(6, 6), torch.nn.Tanh()))
+            )
+            for _ in range(2)
+        )
+
+    def forward(self, x):
+        return torch.cat([self.critic(x), self.actor(x)], -1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_towers_that_differ_only_where_they_meet(order):
+    class Ours(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            towers = [
+                nn.Sequential([each for _ in range(3) for each in (nn.Dense(6), nn.tanh)])
+                for _ in range(2)
+            ]
+            return jnp.concatenate([tower(x) for tower in towers][::order], -1)
+
+    names, _ = assert_ports(adopt_linen(Ours(), normals(4, 6)), Towers(), normals(4, 6))
+    assert names["params/Dense_0/kernel"] == ("critic.0.weight" if order == 1 else "actor.0.weight")
+
+
 def lenet(classes=5):
     conv, layers = torch.nn.Conv2d, torch.nn
     return layers.Sequential(
-        conv(3, 4, 3, 2, 1), layers.BatchNorm2d(4), layers.ReLU(), conv(4, 6, 3, groups=2),
-        layers.Dropout(), layers.Flatten(), layers.Linear(36, 7), layers.Tanh(), layers.Linear(7, classes),
-    )  # fmt: skip
+        *(conv(3, 4, 3, 2, 1), layers.BatchNorm2d(4), layers.ReLU(), conv(4, 6, 3, groups=2)),
+        *(layers.Dropout(), layers.Flatten(), layers.Linear(36, 7), layers.Tanh()),
+        layers.Linear(7, classes),
+    )
 
 
 def our_lenet(classes=5, padding=1):
@@ -349,7 +378,7 @@ def test_a_new_head_is_skipped_and_what_feeds_it_is_checked(key):
 
 
 def test_another_architecture_lists_what_was_matched_and_what_was_not():
-    message = r"(?s)no tensor.*Matched 10.*conv_0/kernel = 0\.weight.*for: 'head/kernel'.*took: '8\.weight'"
+    message = r"(?s)Matched 10.*conv_0/kernel = 0\.weight.*for: 'head/kernel'.*took: '8\.weight'"
     with pytest.raises(ValueError, match=message):
         jx.port(our_lenet(classes=9), lenet(), IMAGES)
 
