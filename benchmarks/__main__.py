@@ -8,7 +8,7 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import adopted, destinations, dropout, foreign, init, networks, reports, weights
+from benchmarks import adopted, destinations, dropout, foreign, init, networks, porting, reports, weights
 from benchmarks.sweep import dropouts, initializers, layers, queries
 
 BENCHMARKS = {
@@ -30,6 +30,7 @@ BENCHMARKS = {
     "tagger": networks.tagger_step,
     "repeat": networks.repeat,
     "load": weights.load,
+    "port": porting.port,
     "rules": weights.rules,
     "fast-init": foreign.fast_init,
     "modules": foreign.modules,

@@ -16,7 +16,7 @@ from jaxnet_init.core.param import Param
 from jaxnet_init.core.queries import resolve
 from jaxnet_init.core.selectors import BySelector, by_selector, last_matches
 from jaxnet_init.core.spec import Spec
-from jaxnet_init.initializers.given import original
+from jaxnet_init.initializers.given import Given, original
 from jaxnet_init.random.draws import draw_from_host, draw_many
 from jaxnet_init.random.keys import Keys, as_key
 
@@ -85,6 +85,8 @@ def _draw_each(table: Table, keys: Keys, shardings: Mapping[str, Sharding]) -> d
         with located(path or "Param"):
             if (plan := param.init.plan(param)) is not None and plan.goes_by_host(keys):
                 by_host[index] = plan, shardings.get(path, keys.home)
+            elif isinstance(param.init, Given):  # which needs no key
+                arrays[index] = param.init.placed(param, shardings.get(path, keys.home))
             elif path in shardings:
                 arrays[index] = param.init.fill(anywhere[index], param, shardings[path])
             elif plan is not None:

@@ -1,5 +1,6 @@
 """Values that come from the user, on their way to the devices that hold them."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +15,8 @@ from jax.sharding import Sharding
 from jaxnet_init.base import checks
 from jaxnet_init.base.destinations import Shard, home_of, send
 from jaxnet_init.base.host import copy_into, host_buffer, on_host
-from jaxnet_init.base.runtime import is_eager
-from jaxnet_init.base.shards import place
+from jaxnet_init.base.runtime import is_eager, working_dtype
+from jaxnet_init.base.shards import mesh_of, place
 from jaxnet_init.base.types import Array
 from jaxnet_init.base.values import HeldFunction, leaf
 from jaxnet_init.initializers.protocol import Initializer
@@ -23,6 +24,9 @@ from jaxnet_init.initializers.target import Target
 
 # An index on leading axes, and the values there.
 type Piece = tuple[tuple[int, ...], Any]
+
+# JAX transposes faster than NumPy, but into memory that takes longer to map once it is large.
+_MOST_TRANSPOSED_BY_JAX = 2**22
 
 
 class Given(Initializer):
@@ -33,13 +37,18 @@ class Given(Initializer):
         raise NotImplementedError
 
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
-        return self._fill_shards(key, target, None)
+        return self.placed(target, None)
+
+    def _fill_shards(self, key: jax.Array, target: Target, sharding: Sharding) -> jax.Array:
+        return self.placed(target, sharding)
 
     def _owns_pieces(self) -> bool:
         """Whether nothing else holds the arrays, so that one may become a parameter as it is."""
         return False
 
-    def _fill_shards(self, key: jax.Array, target: Target, sharding: Sharding | None) -> jax.Array:
+    def placed(self, target: Target, sharding: Sharding | None) -> jax.Array:
+        """The whole array, with this sharding or else where the values are."""
+
         def read() -> Iterator[Piece]:
             return (_checked(piece, target) for piece in self.pieces(target))
 
@@ -47,14 +56,15 @@ class Given(Initializer):
         index, values = first = next(pieces)
         pieces = itertools.chain([first], pieces)
         if not (isinstance(values, np.ndarray) or on_host(values)):
-            slices = [jnp.asarray(values, target.dtype) for _, values in pieces]
-            array = jnp.array(slices).reshape(target.shape)
-            return array if sharding is None else place(array, sharding)
+            with contextlib.nullcontext() if sharding is None else mesh_of(sharding):
+                slices = [jnp.asarray(values, target.dtype) for _, values in pieces]
+                array = jnp.array(slices).reshape(target.shape)
+                return array if sharding is None else place(array, sharding)
 
         def fill(batch: Sequence[Shard]) -> list[np.ndarray]:
             nonlocal pieces
             if not index and self._owns_pieces() and _is_ready(values, batch[0], target):
-                return [values]
+                return [values.astype(target.dtype, copy=False)]
             buffers = _fill(batch, pieces, target)
             pieces = read() if index else iter([first])
             return buffers
@@ -66,8 +76,11 @@ class Given(Initializer):
 
 
 def _is_ready(values: np.ndarray, shard: Shard, target: Target) -> bool:
-    is_whole = shard.shape == values.shape and values.dtype == target.dtype
-    return bool(is_whole and values.flags.c_contiguous)
+    """Whether JAX can take it as it is, or once it is widened to float32."""
+    is_same = values.dtype == target.dtype
+    if values.nbytes > _MOST_TRANSPOSED_BY_JAX:
+        return bool(shard.shape == values.shape and is_same and values.flags.c_contiguous)
+    return shard.shape == values.shape and (is_same or working_dtype(values.dtype) == target.dtype)
 
 
 def _fill(shards: Sequence[Shard], pieces: Iterable[Piece], target: Target) -> list[np.ndarray]:
