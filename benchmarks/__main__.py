@@ -8,7 +8,17 @@ from importlib.metadata import version
 import cpuinfo
 import jax
 
-from benchmarks import adopted, destinations, dropout, foreign, init, networks, porting, reports, weights
+from benchmarks import (
+    adopted,
+    destinations,
+    dropout,
+    foreign,
+    init,
+    networks,
+    porting,
+    reports,
+    weights,
+)
 from benchmarks.sweep import dropouts, initializers, layers, queries
 
 BENCHMARKS = {

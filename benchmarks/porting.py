@@ -86,4 +86,5 @@ def port() -> None:
 
 
 def _memory(work: str, peak: float, limit: float) -> None:
-    print(f"  {work} peaks at {peak / 1e6:.0f} MB   limit {limit / 1e6:.0f} MB: {verdict(peak <= limit)}")
+    met = verdict(peak <= limit)
+    print(f"  {work} peaks at {peak / 1e6:.0f} MB   limit {limit / 1e6:.0f} MB: {met}")
