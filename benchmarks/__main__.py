@@ -17,6 +17,8 @@ from benchmarks import (
     networks,
     porting,
     reports,
+    transfer,
+    tuning,
     weights,
 )
 from benchmarks.sweep import dropouts, initializers, layers, queries
@@ -41,6 +43,9 @@ BENCHMARKS = {
     "repeat": networks.repeat,
     "load": weights.load,
     "port": porting.port,
+    "mup": tuning.mup,
+    "transfer": transfer.transfer,
+    "lora": tuning.lora,
     "rules": weights.rules,
     "fast-init": foreign.fast_init,
     "modules": foreign.modules,

@@ -28,6 +28,8 @@ from jaxnet_init.core.queries import (
 )
 from jaxnet_init.core.selectors import select
 from jaxnet_init.core.spec import Layer, Wrapper, unwrap
+from jaxnet_init.derived.lora import LoRA
+from jaxnet_init.derived.norms import SpectralNorm, WeightNorm
 from jaxnet_init.factory.read import from_config
 from jaxnet_init.factory.registry import register
 from jaxnet_init.factory.write import to_config
@@ -55,6 +57,9 @@ from jaxnet_init.reports.outputs import outputs
 from jaxnet_init.reports.plots import plot_reports
 from jaxnet_init.reports.stats import diagnose, grad_with_stats, layer_stats
 from jaxnet_init.reports.summary import summary
+from jaxnet_init.scale.coord_check import coord_check
+from jaxnet_init.scale.muon import muon_axes
+from jaxnet_init.scale.mup import MuP
 from jaxnet_init.schemes.lsuv import lsuv
 from jaxnet_init.schemes.reinit import reinit
 from jaxnet_init.training.optimizer import decay_mask, optimizer
@@ -109,9 +114,11 @@ __all__ = [
     "LastTimeStep",
     "Layer",
     "LayerNorm",
+    "LoRA",
     "MaskZero",
     "MaxPool",
     "Metrics",
+    "MuP",
     "MultiHeadAttention",
     "PReLU",
     "Parallel",
@@ -123,9 +130,11 @@ __all__ = [
     "Residual",
     "Scaled",
     "Sequential",
+    "SpectralNorm",
     "Tied",
     "TimeDistributed",
     "WeightNoise",
+    "WeightNorm",
     "WithInit",
     "Wrapper",
     "adapt",
@@ -137,6 +146,7 @@ __all__ = [
     "bias_keys",
     "compare",
     "constraints",
+    "coord_check",
     "decay_mask",
     "describe",
     "diagnose",
@@ -160,6 +170,7 @@ __all__ = [
     "leaf",
     "lsuv",
     "merge",
+    "muon_axes",
     "num_params",
     "optimizer",
     "outputs",

@@ -49,6 +49,10 @@ SPECS = [
     jx.WithInit(DENSE, {"bias": initializers.normal(), jx.select(layer=jx.Dense): presets.torch()}),
     jx.WithInit(jx.Residual(DENSE), presets.gpt2(0.5)),
     jx.Pretrained(DENSE, "tests/golden/dense.npz", layout="torch", rename={"": "fc"}, skip="bias"),
+    jx.LoRA(DENSE, 2, alpha=3.0, init="pissa", dora=True),
+    jx.WeightNorm(DENSE),
+    jx.SpectralNorm(DENSE, steps=2),
+    jx.MuP(jx.Sequential(DENSE, DENSE), jx.Sequential(jx.Dense(4, 2), jx.Dense(2, 4))),
     jx.Tied(jx.Residual(DENSE, DENSE), "shortcut/kernel", to="body/kernel", transpose=True),
     jx.Sequential(
         jx.Frozen(jx.Sequential(jx.Dense(4, 5), jx.AlphaDropout(0.5), name="stem")),

@@ -25,6 +25,8 @@ RANKS = {
     "reports": 7,
     "interop": 7,
     "porting": 7,
+    "derived": 7,
+    "scale": 8,
 }
 SOURCES = sorted((ROOT / "jaxnet_init").glob("*/*.py"))
 

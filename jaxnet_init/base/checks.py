@@ -213,6 +213,7 @@ def within(low: float, high: float, wanted: str) -> Check:
 
 finite = within(-math.inf, math.inf, "a finite number")
 non_negative = within(0.0, math.inf, "a finite number of 0 or more")
+positive = within(sys.float_info.min, math.inf, "a finite number above 0")
 probability = within(0.0, 1.0, "a probability in [0, 1]")
 
 

@@ -1,7 +1,7 @@
 """Parameters that are computed from stored ones before a layer sees them."""
 
 import graphlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,9 @@ class Derived(Derivation):
 
     # The parameter's path and its count of stacked axes, in the wrapper's table.
     _anchor: tuple[str, int] | None = static(default=None, kw_only=True)
+    # Which built-in wrapper it is from, and whether that one's `forward` can do the work instead.
+    _kind: str | None = static(default=None, kw_only=True)
+    _may_wait: bool = static(default=False, kw_only=True)
 
     @property
     def reads_itself(self) -> bool:
@@ -66,21 +69,44 @@ class Derivations:
             path: {each for _, inputs in steps for each in inputs if each != path}
             for path, steps in self._steps.items()
         }
+        read_by_others = {each for inputs in needs.values() for each in inputs}
+        self._may_wait = {
+            path: [each for step, inputs in steps if _waits(step) for each in inputs[1:]]
+            for path, steps in self._steps.items()
+        }
+        self._waiting = {
+            path
+            for path, steps in self._steps.items()
+            if len(steps) == 1 and self._may_wait[path] and path not in read_by_others
+        }
         try:
             self._order = list(graphlib.TopologicalSorter(needs).static_order())
         except graphlib.CycleError as error:
             circle = listing(error.args[1][1:])
             raise ValueError(f"{circle} are derived from each other; store one of them") from None
 
-    def __call__(self, stored: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        """The arrays that layers see. A frozen parameter passes no gradient."""
+    def to_run(self, stored: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        """Without the work that a wrapper's `forward` does better, unless something else needs it.
+
+        Where that work is done here, its other inputs are left out, which tells the wrapper so.
+        """
+        arrays = self(stored, self._waiting)
+        spent = {
+            each for at in self._may_wait.keys() - self._waiting for each in self._may_wait[at]
+        }
+        return {path: array for path, array in arrays.items() if path not in spent}
+
+    def __call__(
+        self, stored: Mapping[str, jax.Array], left: Container[str] = ()
+    ) -> dict[str, jax.Array]:
+        """The arrays that layers see, but for those `left` out. Frozen ones pass no gradient."""
 
         def guarded(path: str, array: jax.Array) -> jax.Array:
             return jax.lax.stop_gradient(array) if self._table[path].frozen else array
 
         arrays = {path: guarded(path, array) for path, array in stored.items()}
         for path in self._order:
-            for step, inputs in self._steps.get(path, ()):
+            for step, inputs in self._steps.get(path, ()) if path not in left else ():
                 with located(path or "Param"):
                     array = self._compute(step, path, inputs, [arrays[each] for each in inputs])
                 arrays[path] = array if step.reads_itself else guarded(path, array)
@@ -116,6 +142,10 @@ class Derivations:
                 f"{step!r} gave {checks.brief(array)}; make it give shape {param.shape}"
             )
         return array
+
+
+def _waits(step: Derivation) -> bool:
+    return isinstance(step, Derived) and step._may_wait
 
 
 def _in_turn(param: Param) -> list[Derivation]:

@@ -100,7 +100,7 @@ def forward(
         marks.mark(marks.Supplied(), [values[path] for path in outline.supplied])
     x = x if "mask" in arguments.named else masks.defuse(x, mask)
     with own_transfers():
-        output = ctx.run(root, outline.nest(outline.derive(values)), x)
+        output = ctx.run(root, outline.nest(outline.derive.to_run(values)), x)
     if not (updates := ctx.effects.statistics):
         return output, statistics
     updated = read(statistics | updates, outline.statistics, "the updated state")
@@ -119,6 +119,7 @@ def _check_taken(outline: Outline, x: PyTree, arguments: Arguments, **given: boo
             )
     elif outline.root.unwrapped is outline.models[0]:
         model, has_noise = outline.models[0].spec, any(w.may_draw for w in outline.wrappers)
+        given["train"] &= not any(param._service for param in outline.statistics.values())
         for name, is_given in given.items():
             if is_given and not (has_noise or model.takes(name)):
                 raise TypeError(

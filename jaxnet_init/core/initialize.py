@@ -13,9 +13,10 @@ from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.node import Table
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import Param
+from jaxnet_init.core.paths import join
 from jaxnet_init.core.queries import resolve
 from jaxnet_init.core.selectors import BySelector, by_selector, last_matches
-from jaxnet_init.core.spec import Spec
+from jaxnet_init.core.spec import Spec, Wrapper
 from jaxnet_init.initializers.given import Given, original
 from jaxnet_init.random.draws import draw_from_host, draw_many
 from jaxnet_init.random.keys import Keys, as_key
@@ -47,7 +48,8 @@ def init(
     {'dense_0': {'bias': (2,), 'kernel': (4, 2)}}
     """
     outline = Outline(spec, "loaded")
-    return _draw_tree(outline, resolve(outline.params, dtype), key, sharding)
+    arrays, shardings = _draw(outline, resolve(outline.params, dtype), key, sharding)
+    return outline.nest(_finished(outline, arrays, shardings))
 
 
 def init_state(spec: Spec, *, sharding: Shardings = None) -> PyTree:
@@ -55,14 +57,37 @@ def init_state(spec: Spec, *, sharding: Shardings = None) -> PyTree:
     outline = Outline(spec, "loaded")
     with own_transfers():
         key = jax.random.key(0)
-    return _draw_tree(outline, resolve(outline.statistics, None), key, sharding)
+    return outline.nest(_draw(outline, resolve(outline.statistics, None), key, sharding)[0])
 
 
-def _draw_tree(outline: Outline, table: Table, key: jax.Array, sharding: Shardings) -> PyTree:
+def _draw(
+    outline: Outline, table: Table, key: jax.Array, sharding: Shardings
+) -> tuple[dict[str, jax.Array], dict[str, Sharding]]:
     with located("init"):
         key = as_key(key)
         shardings = {} if sharding is None else _shardings(outline, table, sharding)
-    return outline.nest(draw_table(table, key, shardings))
+    return draw_table(table, key, shardings), shardings
+
+
+def _finished(
+    outline: Outline, arrays: dict[str, jax.Array], shardings: Mapping[str, Sharding]
+) -> dict[str, jax.Array]:
+    """With the values that wrappers work out from the drawn ones, inner wrappers first."""
+    for node in reversed(list(outline.root.descendants())):
+        if node.wrappers and type(node.spec).finish_init is not Wrapper.finish_init:
+            paths = {path: join(node.path, path) for path in node.table}
+            paths = {path: whole for path, whole in paths.items() if whole in arrays}
+            inits = {path: outline.params[whole].init for path, whole in paths.items()}
+            loaded = {
+                p for p, i in inits.items() if isinstance(i, Given) and i is not node.table[p].init
+            }
+            values = {path: arrays[whole] for path, whole in paths.items()}
+            with located(node.place), own_transfers():
+                for path, array in node.spec.finish_init(node, values, loaded).items():
+                    array, whole = array.astype(values[path].dtype), paths[path]
+                    sharding = shardings.get(whole) or outline.params[whole].placement
+                    arrays[whole] = array if sharding is None else shards.place(array, sharding)
+    return arrays
 
 
 def draw_table(

@@ -6,8 +6,6 @@ import functools
 from collections.abc import Mapping
 from typing import cast
 
-import jax
-
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.runtime import is_eager
@@ -81,9 +79,9 @@ class Outline:
         """The parameters and the statistics, without those that are only derived."""
         return [site for site in self.root.sites() if site.param.is_stored]
 
-    def nest(self, values: Mapping[str, jax.Array | jax.ShapeDtypeStruct | bool]) -> PyTree:
+    def nest(self, values: Mapping[str, object]) -> PyTree:
         """Turn values by path into a tree."""
-        return _nest(self.root, values)
+        return nest(self.root, values)
 
 
 def walk(spec: Spec | _Group, path: str = "", depth: int = 0, inits: Inits = "ignored") -> Node:
@@ -158,8 +156,8 @@ def _edited(wrapper: Wrapper, inner: Node, inits: Inits) -> Table:
     }
 
 
-def _nest(node: Node | None, values: Mapping[str, object]) -> PyTree:
-    """`node` is None below a path that a wrapper added, and inside an adopted model."""
+def nest(node: Node | None, values: Mapping[str, object]) -> PyTree:
+    """Values by path as a tree. `node` is None below an added path, and in an adopted model."""
     if "" in values:
         return values[""]
     node = None if node is None else node.unwrapped
@@ -169,5 +167,5 @@ def _nest(node: Node | None, values: Mapping[str, object]) -> PyTree:
         shares[name][rest] = value
     children = {} if node is None else node.children
     if node is not None and is_collection(node.spec):
-        return rebuild(node.spec, [_nest(child, shares[name]) for name, child in children.items()])
-    return {name: _nest(children.get(name), share) for name, share in shares.items()}
+        return rebuild(node.spec, [nest(child, shares[name]) for name, child in children.items()])
+    return {name: nest(children.get(name), share) for name, share in shares.items()}

@@ -1,7 +1,7 @@
 """One row of the table that every feature reads."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
 from jax.sharding import Sharding
@@ -71,6 +71,31 @@ class Usage(NamedTuple):
     channels: int | None = None
 
 
+class Service(NamedTuple):
+    """What a parameter that a wrapper added is for.
+
+    Attributes:
+        name: the end of its own name, after that of the kernel that it lies beside.
+        kernel, layer: that kernel, with no values, and its layer.
+    """
+
+    name: str
+    kernel: Param
+    layer: Value | None
+
+
+class Sizing(Protocol):
+    """What `MuP` does to a parameter."""
+
+    @property
+    def spread(self) -> float: ...
+    @property
+    def rate(self) -> float: ...
+    @property
+    def multiplier(self) -> float: ...
+    def fitted(self, param: Param) -> Initializer: ...
+
+
 class Param(Target):
     """What one parameter is. Alone it is also a spec, which yields one array.
 
@@ -104,6 +129,8 @@ class Param(Target):
     derived: tuple[Derivation, ...] = static(
         default=(), check=checks.one_or_several(_as_derivation), kw_only=True
     )
+    _service: Service | None = static(default=None, kw_only=True)
+    _factors: Sizing | None = static(default=None, kw_only=True)
 
     def derive(self, derivation: Derivation) -> Self:
         """Return this Param with one more derivation, as a wrapper's `edit` adds it."""

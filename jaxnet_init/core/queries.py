@@ -23,7 +23,11 @@ def describe(spec: Spec, *, dtype: DTypeLike | None = None) -> dict[str, Param]:
 def resolve(table: Table, dtype: DTypeLike | None) -> Table:
     """Fill in what the table's Params leave open."""
     dtype = checks.optional(checks.dtype)(dtype, "dtype")
-    return {path: param.resolved(dtype) for path, param in table.items()}
+    table = {path: param.resolved(dtype) for path, param in table.items()}
+    return {
+        path: p if p._factors is None else p._unchecked(init=p._factors.fitted(p))
+        for path, p in table.items()
+    }
 
 
 def num_params(spec: Spec) -> int:

@@ -103,14 +103,18 @@ class SelectableTable(dict[str, Param]):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.table)
-        self._node = node
+        self.node = node
+
+    def sites(self) -> list[ParamInLayer]:
+        """Its rows, with their layers."""
+        return list(self.node.sites())
 
     def select(self, where: Where | None) -> set[str]:
         """The paths that a selector, or any of a tuple of them, matches; all, if it is None."""
         if where is None:
             return set(self)
         rules = [(selector, True) for selector in as_selectors(where, "where")]
-        return set(last_matches(rules, list(self._node.sites()), "where"))
+        return set(last_matches(rules, self.sites(), "where"))
 
 
 def is_glob(selector: select) -> bool:

@@ -183,6 +183,16 @@ class Wrapper(_Module):
         """
         return {}
 
+    def finish_init(
+        self, node: Node, values: Mapping[str, jax.Array], loaded: set[str]
+    ) -> Mapping[str, jax.Array]:
+        """Return first values that depend on the drawn ones, by path within this wrapper's `node`.
+
+        `values` have the leading axes of any stack around the wrapper. `loaded` has the paths whose
+        values come from a source outside it.
+        """
+        return {}
+
     @property
     def supplies_values(self) -> bool:
         """Whether `choose_inits` may choose given values, which `reinit` and `lsuv` keep."""

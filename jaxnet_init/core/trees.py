@@ -65,6 +65,11 @@ def _check_fit(found: dict[str, Any], table: Mapping[str, Param], name: str) -> 
         )
 
 
+def by_path(tree: PyTree) -> dict[str, PyTree]:
+    """A tree's leaves."""
+    return dict(_leaves(tree, "", 0))
+
+
 def map_by_path(function: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:
     """`jax.tree.map`, with each leaf's path as the first argument."""
     paths = iter(leaf_paths(tree))

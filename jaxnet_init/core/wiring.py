@@ -88,11 +88,12 @@ class Chain(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """A residual branch: its own kernels, and how many copies of it a stack makes."""
+    """A residual branch: its own kernels, how many copies of it a stack makes, and its output."""
 
     chain: Chain
     copies: int
     members: Sequence[str]
+    end: Signal
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,6 +133,14 @@ class Wiring:
     def branches(self) -> list[Branch]:
         """Every residual branch that has weights, outer ones first."""
         return [*self._branches.values()][::-1]
+
+    def users(self, signal: Signal) -> Sequence[Signal]:
+        """The signals that take this one."""
+        return self._users[signal]
+
+    def is_stream(self, signal: Signal) -> bool:
+        """Whether it is the sum of a shortcut and a residual branch with weights."""
+        return signal in self._branches
 
     def chain(self) -> Chain:
         """From the input to the outputs. The last layers are those of all outputs."""
@@ -223,7 +232,9 @@ class Wiring:
                 self._detours[total] = max(chains[body].depth - chains[1 - body].depth, 0)
                 members = [path for signal in own[0] for path in signal.weights]
                 if chains[body].depth:
-                    self._branches[total] = Branch(chains[body], math.prod(total.loops), members)
+                    self._branches[total] = Branch(
+                        chains[body], math.prod(total.loops), members, total.inputs[body]
+                    )
                 # In a branch, `C h + D u` is the feed-through of a state-space layer.
                 for inner in own[0]:
                     if inner in self._shortcuts and self._shortcuts[inner].kind == "scaled":

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from jax.core import Tracer
 
-from jaxnet_init.graph.jaxprs import Var
+from jaxnet_init.graph.jaxprs import Op, Var
 from jaxnet_init.graph.views import Stop
 
 _ADD_NO_VALUES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape")
@@ -27,7 +27,15 @@ def distinct(var: Var) -> int:
 
 def factor_at(stop: Stop) -> float | None:
     """The size of the factor, if the operation multiplies or divides by one known number."""
-    op, position, _ = stop
+    return _factor(stop.op, stop.position)
+
+
+def constant_factor(op: Op) -> float:
+    """The same for whichever input is the known number, or 1 if the operation has none."""
+    return _factor(op, 0) or _factor(op, 1) or 1.0
+
+
+def _factor(op: Op, position: int) -> float | None:
     if (op.name, position) not in (("mul", 0), ("mul", 1), ("div", 0)):
         return None
     try:

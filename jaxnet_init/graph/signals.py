@@ -1,5 +1,8 @@
 """The signals of a traced model, from which `core/wiring.py` works out its branches."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from jaxnet_init.core.paths import join
 from jaxnet_init.core.wiring import Kind, Signal
 from jaxnet_init.graph.jaxprs import WRITES, Graph, Op, Var
@@ -11,6 +14,22 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("add", "addupdate", "dynamic_update_slice", "scatter", "scatter-add"), "sum"),
     **dict.fromkeys(("select_n", "sub", "swap"), "sum"),
 }
+
+
+class Made(NamedTuple):
+    """The source of a signal that an operation made.
+
+    Attributes:
+        gains, offsets: the paths of the parameters that it multiplies by, and that it adds.
+        is_lookup: whether it reads a table.
+        is_shifted: whether it multiplies by a function of a parameter, such as 1 + gain.
+    """
+
+    op: Op
+    gains: Sequence[str]
+    offsets: Sequence[str]
+    is_lookup: bool
+    is_shifted: bool
 
 
 def signals_of(uses: Uses, x: Signal | None = None, path: str = "") -> dict[Var, Signal]:
@@ -35,7 +54,8 @@ def signals_of(uses: Uses, x: Signal | None = None, path: str = "") -> dict[Var,
                 continue
             kind = "weights" if weights else _kind(op, taken, is_recurrent)
             kind = "scaled" if len(taken) == 1 and [u.role for u in own] == ["scale"] else kind
-            signal = Signal(kind, map(signals.__getitem__, taken), weights, loops=loops)
+            inputs, made = map(signals.__getitem__, taken), _made(op, uses, path)
+            signal = Signal(kind, inputs, weights, loops=loops, source=made)
             # An index that is computed from floats only routes the signal, as a mask does.
             takes_floats = any(var.is_inexact for var in taken)
             for var in op.outputs + op.inputs[: op.name in WRITES]:
@@ -58,6 +78,15 @@ def signals_of(uses: Uses, x: Signal | None = None, path: str = "") -> dict[Var,
 
     follow(uses.model.graph, loops, False)
     return signals
+
+
+def _made(op: Op, uses: Uses, path: str) -> Made:
+    own = uses.by_op.get(op, ())
+    scales = [use for use in own if use.role == "scale" and op.name == "mul"]
+    gains = [join(path, use.path) for use in scales if use.view.factor is not None]
+    offsets = [join(path, use.path) for use in own if op.name == "add"]
+    is_lookup = any(use.role == "embedding" for use in own)
+    return Made(op, gains, offsets, is_lookup, len(gains) < len(scales))
 
 
 def _kind(op: Op, taken: list[Var], is_recurrent: bool) -> Kind:

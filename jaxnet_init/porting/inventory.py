@@ -73,6 +73,7 @@ class Inventory:
     def __init__(self, recording: Recording, parameters: Collection[str]) -> None:
         pairs = enumerate(recording.tensors.items())
         self.held = {name: Held(name, a, (name in parameters) << bit) for bit, (name, a) in pairs}
+        self._cached_family = functools.cache(self._family)
         self._siblings = collections.defaultdict[str, list[tuple[int, str]]](list)
         for name in self.held:
             for blank, number in numbers_in(name):
@@ -101,10 +102,9 @@ class Inventory:
         places = list(_NUMBER.finditer(name))
         for count in range(len(stack) + 1):
             for chosen in itertools.combinations(range(len(places)), count):
-                if family := self._family(name, chosen, stack[:count]):
+                if family := self._cached_family(name, chosen, stack[:count]):
                     yield family
 
-    @functools.cache  # noqa: B019
     def _family(self, name: str, chosen: Shape, stack: Shape) -> Family | None:
         parts, blanks = re.split(r"(\d+)", name), numbers_in(name)
         shown, runs, doubt = list(parts), [], 0.1 * sum(chosen)

@@ -35,11 +35,12 @@ def outputs(
     """
     with located("outputs"):
         signature, arrays, _, _ = trace_call(spec, params, args, options)
-    return dict(_outputs(signature, arrays))
+    return dict(outputs_of(signature, arrays))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _outputs(signature: Signature, arrays: list[jax.Array]) -> dict[str, jax.Array]:
+def outputs_of(signature: Signature, arrays: list[jax.Array]) -> dict[str, jax.Array]:
+    """`outputs` of a traced call."""
     reading = Reading(signature)
     taps = [(layer.path, tap) for layer in find_layers(reading.uses) for tap in layer.taps]
     wanted: dict[Call, list[Var]] = collections.defaultdict(list)

@@ -25,6 +25,7 @@ from jaxnet_init.layers.activation import Activation
 from jaxnet_init.layers.embedding import Embedding
 
 _HEADERS = ("layer / parameter", "type / initializer", "shape", "fan_in", "fan_out", "count")
+_FACTORS = ("spread ×", "rate ×")
 _LONGEST_INIT = 48
 
 
@@ -94,10 +95,13 @@ def summary(spec: Spec, input_shape: PyTree = None, *, dtype: DTypeLike | None =
         for path in paths:
             name = path if path == layer else f"  {path.removeprefix(layer).lstrip('/')}"
             rows.append([name, *_cells(table[path])])
+    has_factors = any(param._factors for param in table.values())
+    headers = _HEADERS + _FACTORS * has_factors
+    rows = [(row + [""] * len(_FACTORS))[: len(headers)] for row in rows]
     params = [table[path] for path in outline.params]
     statistics = [table[path] for path in outline.statistics]
     return Summary(
-        tables.Table(_HEADERS, rows, 3),
+        tables.Table(headers, rows, 3),
         _around(outer),
         trainable=sum(param.size for param in params if not param.frozen),
         frozen=sum(param.size for param in params if param.frozen),
@@ -162,4 +166,6 @@ def _cells(param: Param) -> list[str]:
     shown = ("" if fan is None else f"{fan:,.2f}".rstrip("0").rstrip(".") for fan in fans)
     init = " ".join(init.split())
     init = init if len(init) <= _LONGEST_INIT else f"{init[: _LONGEST_INIT - 3]}..."
-    return [f"  {init}", str(param.shape), *shown, f"{param.size:,}"]
+    factors = (param._factors.spread, param._factors.rate) if param._factors else ()
+    counts = f"{param.size:,}", *(f"{factor:.3g}" for factor in factors)
+    return [f"  {init}", str(param.shape), *shown, *counts]

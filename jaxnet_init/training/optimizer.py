@@ -37,16 +37,20 @@ def decay_mask(spec: Spec, params: PyTree = None) -> PyTree:
     {'kernel': True, 'bias': False}
     """
     outline = Outline.of(spec)
-    table = outline.params if params is None else _table_in(outline, params, "decay_mask")
+    table = outline.params if params is None else table_in(outline, params, "decay_mask")
     decays = {
         path: p.role in WEIGHT_ROLES and p.decay and not p.frozen for path, p in table.items()
     }
     if params is None:
         return outline.nest(decays)
-    return _mask(params, lambda at: decays.get(at, at.split("/")[-1] in ("kernel", "embedding")))
+    return like_params(
+        params, lambda at: decays.get(at, at.split("/")[-1] in ("kernel", "embedding"))
+    )
 
 
-def _table_in(outline: Outline, tree: PyTree, name: str) -> Table:
+def table_in(outline: Outline, tree: PyTree, name: str) -> Table:
+    """The spec's Params by their paths in a tree that holds them, for the call of this name."""
+
     def is_hidden(node: PyTree) -> bool:  # as frozen parameters are, inside `optimizer`
         return isinstance(node, optax.MaskedNode)
 
@@ -63,8 +67,8 @@ def _table_in(outline: Outline, tree: PyTree, name: str) -> Table:
     return {join(prefix, path): param for path, param in table.items()}
 
 
-def _mask(tree: PyTree, choose: Callable[[str], bool]) -> PyTree:
-    """A bool in place of each array, or of its box, so that Optax masks the two together."""
+def like_params(tree: PyTree, choose: Callable[[str], object]) -> PyTree:
+    """A choice in place of each array, or of its box, so that Optax masks the two together."""
     return map_by_path(
         lambda path, _: choose(path), jax.tree.map(lambda _: 0, tree, is_leaf=is_box)
     )
@@ -73,7 +77,7 @@ def _mask(tree: PyTree, choose: Callable[[str], bool]) -> PyTree:
 def optimizer(
     spec: Spec, tx: optax.GradientTransformation
 ) -> optax.GradientTransformationExtraArgs:
-    """Wrap an Optax transformation so that it obeys `Frozen`, `Scaled` and `Constrained`.
+    """Wrap an Optax transformation so that it obeys `Frozen`, `Scaled`, `Constrained` and `MuP`.
 
     `tx` never sees frozen parameters: they hold no moments, count toward no norm and stay the same
     to the bit. Its updates are then multiplied by each `lr`, and changed so that they land inside
@@ -95,17 +99,21 @@ def optimizer(
         raise TypeError(f"tx is {checks.brief(tx)}; pass a transformation such as optax.adam(1e-3)")
     outline = Outline.of(spec)
     adjusts = any(map(steps.is_adjusted, outline.params.values()))
+    is_sized = any(steps.rate_by_size(param) != 1 for param in outline.params.values())
 
     def locate(tree: PyTree) -> tuple[Table, PyTree]:
         """The Param at each path of the tree, and a mask of what is trained."""
-        table = collections.defaultdict(lambda: _ORDINARY, _table_in(outline, tree, "optimizer"))
-        return table, _mask(tree, lambda path: not table[path].frozen)
+        table = collections.defaultdict(lambda: _ORDINARY, table_in(outline, tree, "optimizer"))
+        return table, like_params(tree, lambda path: not table[path].frozen)
 
     def init(params: PyTree) -> PyTree:
         masked = optax.masked(tx, lambda tree: locate(tree)[1])
         if adjusts:
             states.refuse_copies(masked.init, params, locate(params)[0])
-        return masked.init(params).inner_state
+        state = masked.init(params).inner_state
+        if is_sized:
+            states.refuse_followers(state)
+        return state
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
@@ -114,7 +122,12 @@ def optimizer(
         for name in _OBJECTIVES & extra.keys():
             extra[name] = _of_trained_part(extra[name], trained, params, name == "grad_fn")
         masked = optax.masked(tx, lambda _: trained, mask_compatible_extra_args=True)
-        updates, (new,) = masked.update(updates, optax.MaskedState(state), params, **extra)
+        seen = (
+            map_by_path(lambda path, value: steps.for_decay(table[path], value), params)
+            if is_sized
+            else params
+        )
+        updates, (new,) = masked.update(updates, optax.MaskedState(state), seen, **extra)
         new, shifts = states.steer(state, new, table) if adjusts else (new, {})
 
         def adjust(path: str, update: jax.Array, value: jax.Array | None = None) -> jax.Array:

@@ -48,6 +48,23 @@ def refuse_copies(init: optax.TransformInitFn, params: optax.Params, table: Tabl
         )
 
 
+def refuse_followers(state: optax.OptState) -> None:
+    """Refuse a transformation that needs the parameters themselves, and not only to decay them."""
+    kinds = (
+        optax.contrib.ScheduleFreeState,
+        optax.ScaleByLBFGSState,
+        optax.ScaleByZoomLinesearchState,
+        optax.ScaleByBacktrackingLinesearchState,
+    )
+    if any(
+        isinstance(part, kinds) for part in jax.tree.leaves(state, lambda p: isinstance(p, kinds))
+    ):
+        raise ValueError(
+            "optimizer: MuP's rates do not hold for a schedule-free optimizer or a line search; "
+            "use Adam, SGD or Muon with a schedule"
+        )
+
+
 def steer(
     old: optax.OptState, new: optax.OptState, table: Table
 ) -> tuple[optax.OptState, dict[str, jax.Array]]:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
@@ -13,15 +13,17 @@ lazy from safetensors.numpy import save_file
 from jaxnet_init.base import checks, shards
 from jaxnet_init.base.errors import listing, located
 from jaxnet_init.base.types import PyTree, Shape
-from jaxnet_init.core.node import Node, ParamInLayer
-from jaxnet_init.core.outline import Outline, walk
+from jaxnet_init.core.node import ParamInLayer
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.paths import join
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read, read_state
+from jaxnet_init.weights import peft
 from jaxnet_init.weights.adapt import Resize
-from jaxnet_init.weights.loading import LAYOUTS, Loader
+from jaxnet_init.weights.loading import LAYOUTS
 from jaxnet_init.weights.matching import Catalogue, Match
-from jaxnet_init.weights.pretrained import Pretrained
+from jaxnet_init.weights.peft_config import CONFIG
+from jaxnet_init.weights.pretrained import adapters_in, loaders_in
 from jaxnet_init.weights.steps import backward
 
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -63,6 +65,7 @@ def export(
         params: its parameters, or an adopted model's own form.
         state: its running statistics, if it has any and they are not in `params`.
         layout: `"torch"`, `"flax"` or `"gpt2"`. It defaults to that of the spec's `Pretrained`.
+            `"peft"` gives only the adapters of a `LoRA`, and writes PEFT's config beside `file`.
         file: a `.safetensors` file to write too. It is written whole or not at all.
 
     >>> net = jx.Sequential(jx.Dense(4, 2, name="fc"))
@@ -71,31 +74,47 @@ def export(
     {'fc.weight': (2, 4), 'fc.bias': (2,)}
     """
     with located("export"):
-        layout = checks.optional(checks.one_of(LAYOUTS))(layout, "layout")
+        layout = checks.optional(checks.one_of([*LAYOUTS, "peft"]))(layout, "layout")
         if file is not None and Path(file).suffix != ".safetensors":
             raise ValueError(f"file is {os.fspath(file)!r}; give a name that ends in .safetensors")
         outline = Outline.of(spec)
-        if (statistics := read_state(params, state, outline.statistics)) is None:
+        statistics = {} if layout == "peft" else read_state(params, state, outline.statistics)
+        if statistics is None:
             raise ValueError(
                 f"the spec keeps the statistics {listing(list(outline.statistics))}; pass state="
             )
         stored = read(params, outline.params, "params", outline.spare) | statistics
-        tensors = _all_tensors(outline, stored, layout)
+        if layout == "peft":
+            tensors, config = _adapters(outline, stored)
+        else:
+            tensors, config = _all_tensors(outline, stored, layout), None
     if file is not None:
-        _write(tensors, Path(file).expanduser())
+        _write(tensors, config, Path(file).expanduser())
     return {name: tensor.view(Exported) for name, tensor in tensors.items()}
+
+
+def _adapters(
+    outline: Outline, stored: Mapping[str, jax.Array]
+) -> tuple[dict[str, np.ndarray], str]:
+    if not (adapters := adapters_in(outline.root)):
+        raise ValueError("layout is 'peft', but the spec has no adapters; wrap it in jx.LoRA first")
+    return peft.write(
+        adapters, shards.fetch({at: stored[at] for each in adapters for at in each.paths})
+    )
 
 
 def _all_tensors(
     outline: Outline, stored: Mapping[str, jax.Array], layout: str | None
 ) -> dict[str, np.ndarray]:
     seen, tensors, done = outline.derive(stored), dict[str, np.ndarray](), set[str]()
-    for node, loader in _loaders(outline.root, layout):
-        writer = _Writer(loader.catalogue)
+    for node, loader in loaders_in(outline.root, layout):
+        writer, written = _Writer(loader.catalogue), {site.path for site, _ in loader.matches}
         for site, match in loader.matches:
             if (path := join(node.path, site.path)) not in done:
                 # What the `Pretrained` sees, with the work of the wrappers around it done.
-                is_inner = site.param.derived and site.param.is_stored
+                kinds = {getattr(each, "_kind", None) for each in site.param.derived}
+                is_merged = "lora" in kinds and f"{site.path}_lora_a" not in written
+                is_inner = kinds and site.param.is_stored and not is_merged
                 writer.write(site, match, (stored if is_inner else seen)[path])
         done |= {join(node.path, path) for path in node.table}
         own = writer.finished()
@@ -103,24 +122,6 @@ def _all_tensors(
             raise ValueError(f"two parts of the spec give {listing(twice)}; export each by itself")
         tensors |= own
     return tensors
-
-
-def _loaders(root: Node, layout: str | None) -> Iterator[tuple[Node, Loader]]:
-    """Each `Pretrained` whose names hold, outer ones first, and then one for the rest."""
-    sources = [node for node in root.descendants() if isinstance(node.spec, Pretrained)]
-    sources = [node for node in sources if layout in (None, node.spec._family)]
-    for node in sources:
-        yield node, node.spec._loader(walk(node.spec.layer), with_skipped=True)
-    covered = {join(node.path, path) for node in sources for path in node.table}
-    rest = [s for s in root.sites() if s.path not in covered and (s.param.is_stored or s.param.tie)]
-    families = {layout} if layout else {node.spec._family for node in sources}
-    if rest and len(families) != 1:
-        raise ValueError(
-            f"no Pretrained gives a layout for {listing([site.path for site in rest])}; "
-            "pass layout='torch', 'flax' or 'gpt2'"
-        )
-    if rest:
-        yield root, Loader(root, {}, [(site, min(families)) for site in rest], (), (), {})
 
 
 class _Writer:
@@ -191,12 +192,19 @@ class _Writer:
         return cast if cast is tensor or (cast.astype(tensor.dtype) == tensor).all() else tensor
 
 
-def _write(tensors: dict[str, np.ndarray], path: Path) -> None:
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+def _write(tensors: dict[str, np.ndarray], config: str | None, path: Path) -> None:
+    """No file is replaced until all are written."""
+    paths = [path] if config is None else [path, path.with_name(CONFIG)]
+    unfinished = [each.with_name(f".{each.name}.{os.getpid()}") for each in paths]
     try:
-        save_file(tensors, unfinished, {"format": "pt"})  # which `transformers` asks for
-        with unfinished.open("rb+") as written:
-            os.fsync(written.fileno())
-        unfinished.replace(path)
+        save_file(tensors, unfinished[0], {"format": "pt"})  # which `transformers` asks for
+        if config is not None:
+            unfinished[1].write_text(config, encoding="utf-8")
+        for each in unfinished:
+            with each.open("rb+") as written:
+                os.fsync(written.fileno())
+        for each, final in zip(unfinished, paths, strict=True):
+            each.replace(final)
     finally:
-        unfinished.unlink(missing_ok=True)
+        for each in unfinished:
+            each.unlink(missing_ok=True)

@@ -24,13 +24,18 @@ from jaxnet_init.weights.flax_layout import flax_recipes
 from jaxnet_init.weights.leftovers import continuing, covering_globs
 from jaxnet_init.weights.matching import Catalogue, Layout, Match
 from jaxnet_init.weights.names import Names, Prefixes, dotted, renames_of
+from jaxnet_init.weights.parametrized import parametrized
 from jaxnet_init.weights.pitfalls import Pitfalls
 from jaxnet_init.weights.recipe import LEAVES, Recipe, stated_recipes
-from jaxnet_init.weights.sources import Source, canonical, tensors_in
+from jaxnet_init.weights.sources import Source, Tensor, canonical, tensors_in
 from jaxnet_init.weights.steps import parse
 from jaxnet_init.weights.torch_layout import gpt2_recipes, torch_recipes
 
-LAYOUTS: dict[str, Layout] = {"flax": flax_recipes, "torch": torch_recipes, "gpt2": gpt2_recipes}
+LAYOUTS: dict[str, Layout] = {
+    "flax": flax_recipes,
+    "torch": functools.partial(parametrized, torch_recipes),
+    "gpt2": functools.partial(parametrized, gpt2_recipes),
+}
 
 type Pieces = Callable[[], Iterator[Piece]]
 
@@ -70,11 +75,7 @@ class Loader:
         self._root, self._names, self._changes = root, Names(root, renames), changes
 
         problems: list[str] = []
-        tensors = (
-            tensors_in_file(source.path, problems)
-            if isinstance(source, HeldPath)
-            else tensors_in(source)
-        )
+        tensors = tensors_of(source, problems)
         self.catalogue = Catalogue(tensors, problems, canonical(renames.get("", "")))
         self.catalogue.ignore(ignore)
         is_mixed = any(layout in ("torch", "gpt2") for _, layout in sites)
@@ -175,6 +176,15 @@ class Loader:
             )
 
 
+def tensors_of(source: Source, problems: list[str]) -> list[Tensor]:
+    """Files that cannot be read are added to `problems`."""
+    return (
+        tensors_in_file(source.path, problems)
+        if isinstance(source, HeldPath)
+        else [*tensors_in(source)]
+    )
+
+
 def refuse(problems: Collection[str]) -> None:
     """Raise one error with every problem, if there is any."""
     if problems:
@@ -192,7 +202,11 @@ def layer_path(site: ParamInLayer) -> str:
 
 def torch_layers(sites: Sequence[tuple[ParamInLayer, str]]) -> dict[str, str]:
     """By path, the layout of each of this library's layers that takes PyTorch's weights."""
-    declared = ((site, layout) for site, layout in sites if not site.param.is_adopted)
+    declared = (
+        (site, layout)
+        for site, layout in sites
+        if not (site.param.is_adopted or site.param._service)
+    )
     return {layer_path(site): layout for site, layout in declared if layout in ("torch", "gpt2")}
 
 

@@ -1,8 +1,10 @@
 """A spec whose parameters come from a trained model."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxnet_init.base import checks, tables
 from jaxnet_init.base.errors import listing, located, suggest
@@ -10,14 +12,18 @@ from jaxnet_init.base.values import HeldPath, Statics, leaf, static
 from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.node import Inits, InputChecks, Node, ParamInLayer
 from jaxnet_init.core.outline import walk
+from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import join
 from jaxnet_init.core.selectors import as_selectors, by_selector, is_glob, last_matches, select
 from jaxnet_init.core.spec import Wrapper
 from jaxnet_init.initializers.given import Given, Piece
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.layers.pooling import Flatten
+from jaxnet_init.weights import peft
 from jaxnet_init.weights.adapt import as_change
-from jaxnet_init.weights.loading import LAYOUTS, Loader, Pieces, refuse, torch_layers
+from jaxnet_init.weights.adapters import Adapter
+from jaxnet_init.weights.loading import LAYOUTS, Loader, Pieces, refuse, tensors_of, torch_layers
+from jaxnet_init.weights.matching import Catalogue, Match
 from jaxnet_init.weights.names import all_levels
 from jaxnet_init.weights.pitfalls import Pitfalls
 from jaxnet_init.weights.sources import Source, as_source
@@ -28,7 +34,7 @@ _as_globs = checks.one_or_several(checks.text)
 
 def _as_one_layout(value: object, name: str) -> str:
     if not (isinstance(value, str) and "(" in value):
-        return checks.one_of(LAYOUTS)(value, name)
+        return checks.one_of([*LAYOUTS, *["peft"] * (name == "layout")])(value, name)
     with located(name, always=True):
         parse(value)
     return value
@@ -67,7 +73,7 @@ class Pretrained(Wrapper):
         source: a mapping of arrays or PyTorch tensors, flat or nested; or the name of a model's
             folder, a `.safetensors` file, a `.safetensors.index.json` or an `.npz` file.
         layout: `"flax"`, `"torch"`, `"gpt2"`, steps such as `"transpose(1,0)"`, or
-            `{selector: layout}`.
+            `{selector: layout}`. `"peft"` loads only the adapters of a `LoRA`.
         rename: `{a layer's path or a glob: its prefix in the source}`. The root's path is `""`. In
             a prefix, a leading `*` is the enclosing layer's, and `{}` the index in a `Repeat`.
         skip: selectors for what is drawn instead.
@@ -103,11 +109,19 @@ class Pretrained(Wrapper):
 
     def unused(self) -> list[str]:
         """List the source's tensors that no parameter or statistic takes."""
+        if self.layout == "peft":
+            self._adapters(walk(self.layer))  # which refuses any
+            return []
         return self._loader(walk(self.layer)).catalogue.unused()
 
     def choose_inits(self, inner: Node, *, load: bool) -> dict[str, pretrained]:
         if not load:
             return {site.path: pretrained() for site, _ in self._layouts(inner)}
+        if self.layout == "peft":
+            return {
+                at: pretrained(functools.partial(iter, [((), a)]))
+                for at, a in self._adapters(walk(self.layer)).items()
+            }
         from_file, found = isinstance(self.source, HeldPath), self._loader(inner).checked()
         return {path: pretrained(read, from_file) for path, read in found.items()}
 
@@ -121,11 +135,27 @@ class Pretrained(Wrapper):
         layouts = {self.layout} if isinstance(self.layout, str) else dict(self.layout).values()
         return "gpt2" if "gpt2" in layouts else "flax" if set(layouts) == {"flax"} else "torch"
 
+    def _adapters(self, root: Node) -> dict[str, np.ndarray]:
+        tensors = tensors_of(self.source, problems := list[str]())
+        refuse(problems)
+        kept = Catalogue(tensors, problems, "")
+        kept.ignore(self.ignore)
+        refuse(problems)
+        tensors = [tensor for name, tensor in kept.tensors.items() if kept.is_left_over(name)]
+        wanted = {site.path: site.param.shape for site, _ in self._layouts(root)}
+        adapters = [each for each in adapters_in(root, self.rename) if each.paths[0] in wanted]
+        file = self.source.path if isinstance(self.source, HeldPath) else None
+        return peft.read(adapters, tensors, file, wanted)
+
     def _loader(self, root: Node, with_skipped: bool = False) -> Loader:
         sites = self._layouts(root)
         if with_skipped:
             loaded = {site.path for site, _ in sites}
-            drawn = (s for s in root.sites() if s.path not in loaded and s.param.is_stored)
+            drawn = (
+                s
+                for s in root.sites()
+                if s.path not in loaded and s.param.is_stored and _is_in(self._family, s.param)
+            )
             sites += [(site, self._family) for site in drawn]
         changes = last_matches(self.adapt or (), list(root.sites()), "adapt")
         return Loader(root, self.source, sites, self.rename or (), self.ignore, changes)
@@ -158,6 +188,13 @@ class Pretrained(Wrapper):
         skipped = last_matches([(selector, True) for selector in self.skip], sites, "skip")
         # What is computed from other parameters has no tensor, but a tied one may.
         wanted = [s for s in sites if s.path not in skipped and (s.param.is_stored or s.param.tie)]
+        # PyTorch's checkpoints have no adapters, and PEFT's have nothing else.
+        if self._family != "flax":
+            wanted = [s for s in wanted if is_adapter(s.param) == (self.layout == "peft")]
+        if self.layout == "peft" and not wanted:
+            raise ValueError(
+                "layout is 'peft', but the spec has no adapters; wrap it in jx.LoRA first"
+            )
         if isinstance(self.layout, str):
             layouts = {site.path: self.layout for site in wanted}
         else:
@@ -188,3 +225,63 @@ class Pretrained(Wrapper):
         source = self.source
         shown = repr(source) if isinstance(source, HeldPath) else f"<{len(source)} tensors>"
         return [layer, shown, *rest]
+
+
+def is_adapter(param: Param) -> bool:
+    """Whether a `LoRA` added it."""
+    return param._service is not None and param._service.name.startswith("lora")
+
+
+def loaders_in(
+    root: Node, layout: str | None, rename: Sequence[tuple[str, str]] | None = None
+) -> Iterator[tuple[Node, Loader]]:
+    """Each `Pretrained` whose names hold in this layout, outer ones first, then the rest.
+
+    `rename` is for the rest. What a wrapper adds around a source is merged into that one's tensors.
+    """
+    sources = [node for node in root.descendants() if isinstance(node.spec, Pretrained)]
+    sources = [n for n in sources if layout in (None, n.spec._family) and n.spec.layout != "peft"]
+    for node in sources:
+        yield node, node.spec._loader(walk(node.spec.layer), with_skipped=True)
+    covered = {join(node.path, path) for node in sources for path in node.table}
+    rest = [
+        s
+        for s in root.sites()
+        if _kernel_path(s) not in covered and (s.param.is_stored or s.param.tie)
+    ]
+    families = {layout} if layout else {node.spec._family for node in sources}
+    if rest and len(families) != 1:
+        raise ValueError(
+            f"no Pretrained gives a layout for {listing([site.path for site in rest])}; "
+            "pass layout='torch', 'flax' or 'gpt2'"
+        )
+    if rest:
+        sites = [(site, min(families)) for site in rest if _is_in(min(families), site.param)]
+        yield root, Loader(root, {}, sites, rename or (), (), {})
+
+
+def adapters_in(root: Node, rename: Sequence[tuple[str, str]] | None = None) -> list[Adapter]:
+    """The kernels of every `LoRA`, each with the tensors that it has in PyTorch."""
+    families = {n.spec._family for n in root.descendants() if isinstance(n.spec, Pretrained)}
+    matches: dict[str, Match] = {}
+    for node, loader in loaders_in(root, "gpt2" if "gpt2" in families else "torch", rename):
+        matches = {join(node.path, site.path): match for site, match in loader.matches} | matches
+    return [
+        Adapter(path, root.table[path], matches[path], node.spec)
+        for node in root.descendants()
+        for site in (node.sites() if node.wrappers else ())
+        if site.path.endswith("_lora_a")
+        and is_adapter(site.param)
+        and site.path not in node.children[""].table
+        for path in [join(node.path, _kernel_path(site))]
+    ]
+
+
+def _kernel_path(site: ParamInLayer) -> str:
+    service = site.param._service
+    return site.path.removesuffix(f"_{service.name}") if service else site.path
+
+
+def _is_in(family: str, param: Param) -> bool:
+    """Whether a checkpoint of this layout holds it."""
+    return family == "flax" or not is_adapter(param)
