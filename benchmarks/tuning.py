@@ -1,12 +1,12 @@
 """What `MuP` and `LoRA` cost in a training step."""
 
 import functools
-import importlib.util
 from collections.abc import Callable
 
 import jax
 import numpy as np
 import optax
+import qwix
 import torch
 from flax import nnx
 
@@ -109,14 +109,9 @@ def lora() -> None:
     base = jx.adopt(lambda model, ids: model(ids), llama(nnx.Rngs(0)), IDS)
     ours = _of_spec(jx.LoRA(base, RANK, where=("*/queries/*", "*/values/*")))
     by_hand = _of_nnx(llama(nnx.Rngs(0), block=_ByHand))
-    steps = {OURS: ours, "NNX by hand": by_hand, "PEFT": _of_peft()}
-    if importlib.util.find_spec("qwix"):
-        import qwix
-
-        provider = qwix.LoraProvider(module_path=".*queries|.*values", rank=RANK, alpha=RANK)
-        steps["Qwix"] = _of_nnx(
-            qwix.apply_lora_to_model(llama(nnx.Rngs(0)), provider, IDS, rngs=nnx.Rngs(1))
-        )
+    provider = qwix.LoraProvider(module_path=".*queries|.*values", rank=RANK, alpha=RANK)
+    by_qwix = _of_nnx(qwix.apply_lora_to_model(llama(nnx.Rngs(0)), provider, IDS, rngs=nnx.Rngs(1)))
+    steps = {OURS: ours, "NNX by hand": by_hand, "PEFT": _of_peft(), "Qwix": by_qwix}
     title = f"A LoRA step on {DEPTH} blocks of SmolLM2's size, 4 × 64 tokens"
     report(title, medians(steps, 31), dict.fromkeys(list(steps)[1:], 1))
     sizes = ours.megabytes(), by_hand.megabytes()

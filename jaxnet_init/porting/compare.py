@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -172,7 +173,7 @@ def _differing(
 def _name(events: Sequence[Event]) -> str:
     tensors = (name for event in events for name in event.tensors)
     return next(
-        (name.rpartition(".")[0] or name for name in tensors), events[0].name if events else ""
+        (re.sub(r"[./][^./]*$", "", name) for name in tensors), events[0].name if events else ""
     )
 
 

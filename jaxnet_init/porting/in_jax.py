@@ -140,7 +140,7 @@ class Machine:
                 paths |= dict.fromkeys(node.outputs, names)
                 continue
             parents = [made[slot] for slot in node.inputs if slot in made]
-            name, settings = (node.op.name, _settings(node.op)) if node.op else ("view", {})
+            name, settings = node.op.name if node.op else "view", _settings(node)
             operands = []
             if node.op and sums_over_something(node.op):
                 operands = [self.get(slot) for slot in node.inputs[:2] if slot not in paths]
@@ -223,17 +223,16 @@ def _stack(*arrays: jax.Array) -> list[jax.Array]:
     return [jnp.stack(arrays)]
 
 
-def _settings(op: Op) -> dict[str, object]:
-    if op.name in ("rsqrt", "sqrt") and (added := op.inputs[0].source) and added.name == "add":
-        numbers = [number for var in added.inputs if (number := _number(var)) is not None]
-        return {"epsilon": numbers[0]} if numbers else {}
+def _settings(node: Node) -> dict[str, object]:
+    """Of a node that has run."""
+    if (op := node.op) is None:
+        return {}
+    if op.name in ("rsqrt", "sqrt") and (added := node.inputs[0].maker) and added.op:
+        numbers = [each.value for each in added.inputs if not each.var.shape]
+        return (
+            {"epsilon": float(np.asarray(numbers[0]))} if numbers and added.op.name == "add" else {}
+        )
     is_plain = op.name == "conv_general_dilated" and max(op.params["lhs_dilation"]) == 1
     if is_plain or op.name.startswith("reduce_window"):
         return {"padding": list(op.params["padding"])}
     return {}
-
-
-def _number(var: Var) -> float | None:
-    while var.source and var.source.name in ("convert_element_type", "copy"):
-        var = var.source.inputs[0]
-    return None if var.constant is None or var.shape else float(var.constant)

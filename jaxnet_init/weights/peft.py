@@ -32,7 +32,7 @@ def write(
     for adapter in adapters:
         for share in shares(adapter):
             modules[share.module].append((adapter, share))
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for module, members in modules.items():
         _check_expressible(module, members)
         tensors |= dict(zip(_names(module), _of_module(members, values), strict=False))

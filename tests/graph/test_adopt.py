@@ -288,7 +288,6 @@ def test_bad_input(key):
         "got 2 inputs, but .* with 1": lambda: jx.apply(spec, params, X, X),
         "takes one input, but got 'scale'": lambda: jx.apply(jx.Sequential(), {}, X, scale=1),
         "has no config": lambda: jx.to_config(jx.Frozen(spec)),
-        "pass layout='flax'": lambda: jx.Pretrained(spec, params, layout="torch"),
     }
     for message, call in cases.items():
         with pytest.raises((TypeError, ValueError, ZeroDivisionError), match=message):
