@@ -21,7 +21,7 @@ from jaxnet_init.base.arrays import Arrays
 from jaxnet_init.base.runtime import placed_by_compiler
 from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.core import marks
-from jaxnet_init.graph.jaxprs import Call, trace
+from jaxnet_init.graph.jaxprs import Call, scan_layout, trace
 
 _SAME = ("convert_element_type", "copy", "name", "reshard", "sharding_constraint")
 
@@ -131,14 +131,7 @@ def _through_a_body(
             )
             return bind(args[0].array, *leaves, branches=tuple(branches))
         case "scan":
-            body = params["jaxpr"]
-            consts = sum(
-                _shape(a) == _shape(b) for a, b in zip(eqn.invars, body.invars, strict=True)
-            )
-            carries = sum(
-                _shape(a) == _shape(b) for a, b in zip(eqn.outvars, body.outvars, strict=True)
-            )
-            consts -= carries
+            body, (consts, carries) = params["jaxpr"], scan_layout(eqn)
 
             def step(carry: list[jax.Array], each: list[_Value]) -> PyTree:
                 outputs = _results(body, [*args[:consts], *map(_Value, carry), *each])
@@ -231,35 +224,35 @@ type _Update = Callable[[jax.Array, jax.Array, Factors], jax.Array]
 
 def _product(eqn: JaxprEqn, position: int, factors: Factors) -> _Update | None:
     """The product with the updated kernel, from that with the plain one."""
-    summed, batch = (
-        [sides[position], sides[1 - position]] for sides in eqn.params["dimension_numbers"]
-    )
-    own = list(range(factors.a.ndim - 1))
-    free, rank = [axis for axis in own if axis not in (*summed[0], *batch[0])], len(own)
-    if any(factors.a.shape[axis] > 1 for axis in free) or any(
-        factors.b.shape[axis] > 1 for axis in summed[0]
-    ):
+    sides = eqn.params["dimension_numbers"]
+    summed, batch = (each[position] for each in sides)
+    own, rank = range(factors.a.ndim - 1), factors.a.ndim - 1
+    free = [axis for axis in own if axis not in (*summed, *batch)]
+    # Both factors vary along the axes of a stack, which the product may keep or sum over.
+    stack = [axis for axis in own if factors.a.shape[axis] > 1 and factors.b.shape[axis] > 1]
+    inputs, outputs = ([axis for axis in axes if axis not in stack] for axes in (summed, free))
+    lengths = [*(factors.a.shape[axis] for axis in outputs), *(factors.b.shape[a] for a in inputs)]
+    if max(lengths, default=1) > 1 or (factors.gain is not None and len(inputs) < len(summed)):
         return None
-    shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
-    theirs = [
-        shared.get(axis, rank + 1 + axis) for axis in range(len(_shape(eqn.invars[1 - position])))
-    ]
-    others = [label for label in theirs if label > rank]
-    result = [*batch[0], *(others + free if position else free + others)]
+    shared = {
+        x: w for each in sides for w, x in zip(each[position], each[1 - position], strict=True)
+    }
+    rank_of_x = len(_shape(eqn.invars[1 - position]))
+    of_x = [shared.get(axis, rank + 1 + axis) for axis in range(rank_of_x)]
+    of_a, of_b = ([axis for axis in own if axis not in gone] for gone in (outputs, inputs))
+    others = [label for label in of_x if label > rank]
+    narrow = [*dict.fromkeys([*batch, *stack]), *others, rank]
+    result = [*batch, *(others + free if position else free + others)]
 
     def update(y: jax.Array, x: jax.Array, factors: Factors) -> jax.Array:
         einsum = functools.partial(jnp.einsum, precision=eqn.params["precision"])
-        narrow = [*batch[0], *others, rank]
-        a, b = factors.a.squeeze(free), factors.b.squeeze(summed[0])
-        inner = einsum(
-            x, theirs, a.astype(x.dtype), [n for n in (*own, rank) if n not in free], narrow
-        )
-        kept = [label for label in own if label not in summed[0]]
-        y += einsum(inner, narrow, b.astype(x.dtype), [*kept, rank], result).astype(y.dtype)
+        a, b = factors.a.squeeze(outputs).astype(x.dtype), factors.b.squeeze(inputs).astype(x.dtype)
+        inner = einsum(x, of_x, a, [*of_a, rank], narrow)
+        y += einsum(inner, narrow, b, [*of_b, rank], result).astype(y.dtype)
         if factors.gain is None:
             return y
-        gain = factors.gain.squeeze((*summed[0], rank))
-        return einsum(y.astype(gain.dtype), result, gain, kept, result).astype(y.dtype)
+        gain = factors.gain.squeeze((*inputs, rank))
+        return einsum(y.astype(gain.dtype), result, gain, of_b, result).astype(y.dtype)
 
     return update
 

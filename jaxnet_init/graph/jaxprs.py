@@ -113,13 +113,7 @@ class Op(Call):
         return any(marks.is_in_layer(each.eqn) for each in (*self.calls, self))
 
     def scan_layout(self) -> tuple[int, int]:
-        """A scan's counts of constants and carries, by shape, as JAX keeps them private."""
-
-        def whole(outer: list[Var], inner: list[Var]) -> int:
-            return sum(a.shape == b.shape for a, b in zip(outer, inner, strict=True))
-
-        carries = whole(self.outputs, self.bodies[0].outputs)
-        return whole(self.inputs, self.bodies[0].inputs) - carries, carries
+        return scan_layout(self.eqn)
 
     def carries(self) -> list[Var]:
         """The inputs of a loop's body that each step takes from the one before."""
@@ -177,6 +171,17 @@ class Walker:
         """Append one operation, and return what stands for its outputs."""
         ops.append(op)
         return op.outputs
+
+
+def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
+    """A scan's counts of constants and carries, by shape, as JAX keeps them private."""
+
+    def whole(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        shapes = ([getattr(var.aval, "shape", ()) for var in each] for each in (outer, inner))
+        return sum(a == b for a, b in zip(*shapes, strict=True))
+
+    carries = whole(eqn.outvars, eqn.params["jaxpr"].outvars)
+    return whole(eqn.invars, eqn.params["jaxpr"].invars) - carries, carries
 
 
 def _called(eqn: JaxprEqn) -> Jaxpr | None:

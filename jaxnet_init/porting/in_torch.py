@@ -181,7 +181,8 @@ def _sides(
 ) -> dict[str, object]:
     """Whether a product sums over the last axis of its stored matrix, as a `Linear` does."""
     if name.endswith("mm"):
-        for factor, axis in zip(inputs[-2:], (-1, -2), strict=True):
+        factors = list(_floats_in(inputs))[-2:]  # a product by groups takes their offsets too
+        for factor, axis in zip(factors, (-1, -2), strict=True):
             if any(factor is each for each in weights.values()) and min(factor.shape[-2:]) > 1:
                 return {"inputs last": factor.stride(axis) == 1}
     return {}

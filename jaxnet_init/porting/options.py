@@ -196,10 +196,7 @@ def _matrices(held: Held, family: Family, shape: Shape) -> Iterator[_Matrix]:
     if len(shape) > 1:
         yield _Matrix(family, shape, (), shape, family.doubt + 3.0 * (is_last is False))
     if len(shape) == 2:
-        cost = (
-            family.doubt
-            + {None: 0.8, True: 3.0, False: 0.0}[None if is_last is None else bool(is_last)]
-        )
+        cost = family.doubt + (0.8 if is_last is None else 3.0 * bool(is_last))
         yield _Matrix(family, shape, step("transpose", 1, 0), shape[::-1], cost)
 
 

@@ -48,6 +48,8 @@ def parse(text: str) -> Steps:
         steps += step(found[1], *map(int, filter(None, found[2].split(","))))
         if _COUNTS[found[1]] not in (None, len(steps[-1].numbers)):
             raise ValueError(f"{part!r} has the wrong count of numbers; give {_COUNTS[found[1]]}")
+        if found[1] not in ("reshape", "plus") and "-" in part:
+            raise ValueError(f"{part!r} has a negative number; count from 0")
     return steps
 
 

@@ -34,6 +34,12 @@ class Scanned(nn.Module):
         return scan(self, x, None)[0]
 
 
+def experts(params, x):
+    return jax.vmap(lambda up, down: jnp.tanh(x @ up) @ down)(
+        params["up_kernel"], params["down_kernel"]
+    )
+
+
 def by_function(function, *shape):
     return jx.adopt(lambda p, x: function(p["kernel"], x), {"kernel": normals(*shape) / 4}, X)
 
@@ -50,11 +56,8 @@ FACTORED = {
     "Equinox": lambda: jx.adopt(
         lambda m, x: jax.vmap(jax.vmap(m))(x), eqx.nn.Linear(12, 16, key=KEY), X
     ),
-    "experts": lambda: by_function(
-        lambda w, x: jnp.einsum("bti,eio->ebto", x, w) * jnp.einsum("bti,eio->ebto", x, w),
-        3,
-        12,
-        16,
+    "experts": lambda: jx.adopt(
+        experts, {"up_kernel": normals(3, 12, 16) / 4, "down_kernel": normals(3, 16, 12) / 4}, X
     ),
     "an equalised rate": lambda: by_function(lambda w, x: x @ (w * 0.5).T, 16, 12),
 }

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
+from flax import nnx
 
 import jaxnet_init as jx
 from examples import smollm2
@@ -203,6 +204,76 @@ def test_whisper():
     spec = adopt_nnx(lambda rngs: ported.Whisper(rngs, 50, 32, 2, 4, 10, 8), *args)
     module = transformers.WhisperForConditionalGeneration(config)
     assert_ports(spec, module, *args, run=ported.call_whisper)
+
+
+class T5Encoder(nn.Module):
+    @nn.compact
+    def __call__(self, ids):
+        x, steps = nn.Embed(50, 32)(ids), np.arange(ids.shape[1])
+        ahead = steps - steps[:, None]
+        bias = nn.Embed(32, 4)(abs(ahead) + 16 * (ahead > 0)).transpose(2, 0, 1)[None]
+        for _ in range(3):
+            h = nn.RMSNorm()(x)
+            v, q, k = (nn.DenseGeneral((4, 8), use_bias=False)(h) for _ in range(3))
+            mixed = jax.nn.dot_product_attention(q, k, v, bias, scale=1.0)
+            x += nn.DenseGeneral(32, (-2, -1), use_bias=False)(mixed)
+            hidden = nn.relu(nn.Dense(48, use_bias=False)(nn.RMSNorm()(x)))
+            x += nn.Dense(32, use_bias=False)(hidden)
+        return nn.RMSNorm()(x)
+
+
+def test_t5_with_its_table_of_attention_biases():
+    config = transformers.T5Config(
+        vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=3, num_heads=4
+    )
+    assert_ports(adopt_linen(T5Encoder(), IDS), transformers.T5EncoderModel(config), IDS)
+
+
+class Routed(smollm2.Block):
+    def __init__(self, width, hidden, heads, groups, base, rngs):
+        super().__init__(width, hidden, heads, groups, base, rngs)
+        shapes = (4, width, hidden), (4, width, hidden), (4, hidden, width)
+        self.widen, self.gate, self.narrow = (nnx.Param(jnp.zeros(shape)) for shape in shapes)
+        self.router = nnx.Linear(width, 4, use_bias=False, rngs=rngs)
+
+    def __call__(self, x):
+        x = x + self.attend(self.before_attention(x))
+        h = self.before_mlp(x)
+        logits = self.router(h)
+        weights = nnx.softmax(logits, where=logits >= jax.lax.top_k(logits, 2)[0][..., 1:])
+        up, gate = (jnp.einsum("bti,eio->bteo", h, each[...]) for each in (self.widen, self.gate))
+        each = jnp.einsum("btei,eio->bteo", up * nnx.silu(gate), self.narrow[...])
+        return x + jnp.einsum("bte,bteo->bto", weights, each)
+
+
+def test_mixtral_with_its_experts_fused_in_one_tensor():
+    module = causal_lm("mixtral", **LLAMA, num_local_experts=4, rope_theta=1e4)
+    assert_ports(adopt_nnx(functools.partial(small_llama, block=Routed), IDS), module, IDS)
+
+
+class ConvNeXt(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.LayerNorm()(nn.Conv(8, (4, 4), 4)(x))
+        for index, width in enumerate([8, 8, 16]):
+            x = x if width == x.shape[-1] else nn.Conv(width, (2, 2), 2)(nn.LayerNorm()(x))
+            h = nn.LayerNorm()(nn.Conv(width, (7, 7), feature_group_count=width)(x))
+            h = nn.Dense(width)(ported.exact_gelu(nn.Dense(4 * width)(h)))
+            x += h * self.param(f"layer_scale_{index}", nn.initializers.zeros, (width,))
+        return nn.Dense(3)(nn.LayerNorm()(x.mean((1, 2))))
+
+
+def test_convnext_with_its_tiny_layer_scales():
+    config = transformers.ConvNextConfig(
+        num_stages=2, hidden_sizes=[8, 16], depths=[2, 1], num_labels=3, layer_norm_eps=1e-6
+    )
+    module, images = transformers.ConvNextForImageClassification(config), normals(2, 16, 16, 3)
+    assert_ports(
+        adopt_linen(ConvNeXt(), images),
+        module,
+        images,
+        call=lambda module, x: module(x.movedim(-1, 1)),
+    )
 
 
 class Experts(torch.nn.Module):

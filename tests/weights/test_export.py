@@ -215,7 +215,9 @@ def test_steps_load_under_jit(key):
     np.testing.assert_array_equal(jax.jit(jx.init)(spec, key)["kernel"], expected)
 
 
-@pytest.mark.parametrize("layout", ["turn(1,0)", "cut(0,1)", "transpose(a)", "__import__('os')"])
+@pytest.mark.parametrize(
+    "layout", ["turn(1,0)", "cut(0,1)", "transpose(a)", "cut(-1,0,2)", "__import__('os')"]
+)
 def test_bad_steps(layout):
-    with pytest.raises(ValueError, match=r"layout: .*(is no step|wrong count)"):
+    with pytest.raises(ValueError, match=r"layout: .*(is no step|wrong count|negative)"):
         jx.Pretrained(jx.Dense(2, 2), {}, layout=layout)
