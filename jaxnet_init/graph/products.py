@@ -143,6 +143,8 @@ def read_product(use: Use) -> None:
         use.inputs, use.outputs = inputs, outputs
         use.window = tuple(piece for piece in view.pieces(batch) if piece.is_spectral)
         use.stack = tuple(piece for piece in view.pieces(batch) if not piece.is_spectral)
+        if not contracted and not real(outputs):  # an elementwise product, written as an einsum
+            use.outputs, use.stack = use.stack, ()
         if groups := _groups(use.stop):
             use.stop = Stop(op, position, view.pick(groups).replace(axes=view.axes))
 

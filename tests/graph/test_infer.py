@@ -253,6 +253,19 @@ def test_kernels_of_other_libraries(name):
     assert {field: getattr(param, field) for field in rest} == rest
 
 
+def test_a_gain_in_an_einsum_is_no_stack():
+    def function(p, x):
+        return jnp.einsum("bo,o->bo", x @ p["kernel"], p["gain"]) + p["bias"]
+
+    params = {"kernel": shaped(3, 4), "gain": shaped(4), "bias": shaped(4)}
+    read = jx.infer(function, params, shaped(2, 3))
+    assert [(read[at].role, read[at].stacked) for at in params] == [
+        ("weight", 0),
+        ("scale", 0),
+        ("bias", 0),
+    ]
+
+
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: type(spec).__name__)
 def test_a_spec_is_read_as_it_declares_itself(spec):
     declared = jx.describe(spec)
@@ -260,11 +273,18 @@ def test_a_spec_is_read_as_it_declares_itself(spec):
         return
     x = shaped(2, 5, dtype=np.int32) if isinstance(spec, jx.Embedding) else shaped(2, 5, 4)
     params, state = jax.eval_shape(lambda: (jx.init(spec, KEY), jx.init_state(spec)))
-    read = jx.infer(lambda p, s, x: jx.apply_with_state(spec, p, s, x), params, state, x)
+    table = jx.infer(
+        lambda v, x: jx.apply_with_state(spec, v["params"], v["batch_stats"], x),
+        {"params": params, "batch_stats": state},
+        x,
+    )
+    read = {path.removeprefix("params/"): p for path, p in table.items() if p.role != "statistic"}
     assert read.keys() == declared.keys()
+    has_gain = "kernel_lora_magnitude" in declared
     for path, param in declared.items():
         fields = ["role", "frozen", "stacked"]
-        if param.role in ("weight", "embedding") or path == "bias":
+        # A bias that follows a gain is read as a norm's, which has no fans.
+        if param.role in ("weight", "embedding") or (path == "bias" and not has_gain):
             fields += ["fan_in", "fan_out"]
         assert [getattr(read[path], f) for f in fields] == [getattr(param, f) for f in fields], path
 
