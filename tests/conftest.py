@@ -6,6 +6,9 @@ import pytest
 from hypothesis import settings
 
 os.environ["KERAS_BACKEND"] = "jax"
+# The hub's client overflows on a timeout that is longer than the system can wait, about 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 10**6:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(10**6)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -17,7 +17,8 @@ from tests.support import by_path, cpu_mesh, normals, run
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 X = normals(2, 6, 4)
-EVERY = [*SPECS, *(models.model(name).adopted() for name in models.NAMES)]
+ADOPTED = {name: models.model(name).adopted() for name in models.NAMES}
+EVERY = [*SPECS, *ADOPTED.values()]
 
 
 def forward(spec, params, x, key, mask=None):
@@ -76,13 +77,19 @@ class TestEach:
     def test_half_precision(self, spec, key, dtype):
         params = jx.init(spec, key, dtype=dtype)
         rounded = jax.tree.map(lambda array: array.astype(dtype), jx.init(spec, key))
-        chex.assert_trees_all_equal(params, rounded, strict=True)
+        # These work some parameters out from the kernel, once that is rounded.
+        slack = float(jnp.finfo(dtype).eps) * isinstance(spec, jx.LoRA | jx.WeightNorm)
+        chex.assert_trees_all_close(params, rounded, rtol=0, atol=2 * slack, strict=True)
         assert forward(spec, params, X.astype(dtype), key).dtype == dtype
 
     @each
     @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
     @pytest.mark.slow
-    def test_a_sharded_batch_changes_nothing(self, spec, key, axis_type):
+    def test_a_sharded_batch_changes_nothing(self, spec, key, axis_type, request):
+        if axis_type == AxisType.Explicit and spec is ADOPTED["Equinox with statistics"]:
+            reason = "JAX cannot differentiate a mapped pmean on explicit axes"
+            request.applymarker(pytest.mark.xfail(reason=reason, raises=ValueError))
+
         @jax.jit
         def grads(params, x, mask):
             return jax.grad(lambda p: jnp.sin(forward(spec, p, x, key, mask)).sum())(params)
