@@ -22,6 +22,7 @@ from benchmarks import (
     weights,
 )
 from benchmarks.sweep import dropouts, initializers, layers, queries
+from benchmarks.zoo import score
 
 BENCHMARKS = {
     "dropout": dropout.dropout,
@@ -54,6 +55,8 @@ BENCHMARKS = {
     "diagnose": reports.diagnose,
     "stats": reports.layer_stats,
     "summary": reports.summary,
+    "zoo": score.zoo,
+    "zoo-harm": score.harm,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

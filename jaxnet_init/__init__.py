@@ -52,10 +52,12 @@ from jaxnet_init.porting.port import port
 from jaxnet_init.presets.moments import gain
 from jaxnet_init.presets.with_init import WithInit
 from jaxnet_init.random.keys import key_for
+from jaxnet_init.reports.diagnose import diagnose
+from jaxnet_init.reports.history import History
 from jaxnet_init.reports.metrics import Metrics
 from jaxnet_init.reports.outputs import outputs
 from jaxnet_init.reports.plots import plot_reports
-from jaxnet_init.reports.stats import diagnose, grad_with_stats, layer_stats
+from jaxnet_init.reports.stats import grad_with_stats, layer_stats
 from jaxnet_init.reports.summary import summary
 from jaxnet_init.scale.coord_check import coord_check
 from jaxnet_init.scale.muon import muon_axes
@@ -110,6 +112,7 @@ __all__ = [
     "GaussianNoise",
     "GlobalAvgPool",
     "GroupNorm",
+    "History",
     "Initializer",
     "LastTimeStep",
     "Layer",

@@ -4,6 +4,7 @@ import annotationlib
 import dataclasses
 import functools
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -54,6 +55,8 @@ class Value:
     # The keyword-only arguments that were passed, or all the fields of a config; None if not known.
     # It has no part in equality.
     _stated: frozenset[str] | None = None
+    # The file and the line that constructed it, for reports. Copies do not keep it.
+    _line: tuple[str, int] | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -177,6 +180,8 @@ def _explaining(construct: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(construct)
     def init(self: Value, *args: object, **kwargs: object) -> None:
+        caller = sys._getframe(1)
+        vars(self)["_line"] = caller.f_code.co_filename, caller.f_lineno
         vars(self)["_stated"] = self._keywords.intersection(kwargs)
         try:
             construct(self, *args, **kwargs)

@@ -220,6 +220,14 @@ def needed(ops: Sequence[Op], outputs: Iterable[Var], known: Container[Var] = ()
     return found[::-1]
 
 
+def live_ops(graph: Graph) -> Iterator[Op]:
+    """Those of `every_op` whose results reach an output."""
+    for op in needed(graph.ops, graph.outputs):
+        yield op
+        for body in op.bodies:
+            yield from live_ops(body)
+
+
 def sources(ops: Sequence[Op], outputs: Iterable[Var]) -> list[Var]:
     """What these operations and outputs take from elsewhere."""
     made = {var for op in ops for var in op.outputs}

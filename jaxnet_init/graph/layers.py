@@ -12,7 +12,7 @@ from jaxnet_init.core import marks
 from jaxnet_init.core.param import WEIGHT_ROLES
 from jaxnet_init.core.paths import join
 from jaxnet_init.graph.jaxprs import OWN_DERIVATIVE, Call, Op, Var, every_op
-from jaxnet_init.graph.model import Origin
+from jaxnet_init.graph.model import Model, Origin
 from jaxnet_init.graph.products import Use
 from jaxnet_init.graph.table import layer_like
 from jaxnet_init.graph.uses import ROOTS, Uses, made_from
@@ -46,6 +46,10 @@ class Tap(NamedTuple):
     @property
     def batch_axis(self) -> int | None:
         return next((a for a in range(len(self.var.shape)) if a not in self.features), None)
+
+    @property
+    def units(self) -> int:
+        return math.prod(self.var.shape[axis] for axis in self.features if axis >= 0)
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,6 +90,20 @@ def mask_shape(mask: Shape, shape: Shape, features: Shape) -> Shape | None:
 def features_of(view: View) -> Shape:
     """The axes of an output that come from the layer's parameters."""
     return tuple(index for index, axis in enumerate(view.axes) if leaf_axes(axis))
+
+
+def stacks_around(step: Call, model: Model) -> tuple[Op, ...]:
+    """The scans around it whose steps have parameters of their own, or none at all."""
+
+    def has_parameters(variables: Iterable[Var]) -> bool:
+        return any(model.origin(var) == Origin.PARAMETERS for var in variables)
+
+    return tuple(
+        scan
+        for scan in step.calls
+        if isinstance(scan, Op) and scan.name == "scan"
+        if has_parameters(scan.inputs[sum(scan.scan_layout()) :]) or not has_parameters(scan.inputs)
+    )
 
 
 def find_layers(uses: Uses) -> list[FoundLayer]:
@@ -257,18 +275,8 @@ class _Finder:
             step = around
         if mask and mask_shape(mask.shape, var.shape, features) is None:
             mask = None
-        tap = Tap(step, var, features, mask)
-        stacks = tuple(filter(self._is_stack, tap.loops))
+        tap, stacks = Tap(step, var, features, mask), stacks_around(step, self._model)
         yield FoundLayer(path, kind, None, paths, [tap], stacks, shapes=(var.shape,))
-
-    def _is_stack(self, scan: Op) -> bool:
-        """Whether its steps have parameters of their own, or none at all."""
-        consts, carries = scan.scan_layout()
-
-        def has_parameters(variables: Iterable[Var]) -> bool:
-            return any(self._model.origin(var) == Origin.PARAMETERS for var in variables)
-
-        return has_parameters(scan.inputs[consts + carries :]) or not has_parameters(scan.inputs)
 
     def _main_output(self, step: Call) -> Var:
         def rank(var: Var) -> tuple[bool, bool, int]:

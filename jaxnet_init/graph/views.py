@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
-from jaxnet_init.graph.jaxprs import Graph, Op, Var, every_op, needed
+from jaxnet_init.graph.jaxprs import Graph, Op, Var, every_op, live_ops
 
 
 class Piece(NamedTuple):
@@ -139,7 +139,7 @@ class Follower:
         self.users: dict[Var, list[tuple[Op, int]]] = collections.defaultdict(list)
         self._marks: dict[Var, list[tuple[Op, int]]] = collections.defaultdict(list)
         end = Op(None, "return", graph.outputs, [], ())  # type: ignore[arg-type]
-        self.live = {end, *_live(graph)}
+        self.live = {end, *live_ops(graph)}
         for op in (*every_op(graph), end):
             for position, var in enumerate(op.inputs):
                 (self.users if op.note is None else self._marks)[var].append((op, position))
@@ -165,13 +165,6 @@ class Follower:
                 if moved is None:
                     yield stop
                 pending.extend(moved or ())
-
-
-def _live(graph: Graph) -> Iterator[Op]:
-    for op in needed(graph.ops, graph.outputs):
-        yield op
-        for body in op.bodies:
-            yield from _live(body)
 
 
 def _through_body(stop: Stop) -> list[tuple[Var, View]] | None:

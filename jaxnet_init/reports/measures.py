@@ -16,24 +16,24 @@ from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.runtime import placed_by_compiler, working_dtype
 from jaxnet_init.base.types import Array, PyTree
 
-OF_OUTPUTS = ("mean", "std", "mean_abs", "batch_std", "zero_units")
+OF_OUTPUTS = ("mean", "std", "mean_abs", "batch_std", "dead_units")
 OF_PARAMS = ("mean_abs", "std", "grad_mean_abs")
 
 # XLA's CPU backend vectorises several sums at once only if they are this short.
 _SHORT_SUM = 8
 _IN_CACHE = 2**17
 
-type _Measure = Callable[[Array, Array | None], list[Array]]
+type _Measure = Callable[[Array, Array | None, int], list[Array]]
 
 
-def _by_slice(measure: _Measure) -> Callable[[Array, Array | None, int], Array]:
-    """From a measure of (slices, batch, units), one that gives a table with a row for each slice.
+def _by_slice(measure: _Measure) -> Callable[..., Array]:
+    """From a measure of (slices, batch, entries), one that gives a table with a row for each slice.
 
-    That takes an array of (*stack, batch, ...), another that broadcasts against it or None, and
-    the count of stacked axes.
+    That takes an array of (*stack, batch, ..., units), another that broadcasts against it or None,
+    the count of stacked axes, and that of units.
     """
 
-    def table(first: Array, second: Array | None, stacked: int) -> PyTree:
+    def table(first: Array, second: Array | None, stacked: int, width: int) -> PyTree:
         xp, (batch, *units) = numpy_for(first), first.shape[stacked:] or (1,)
         shape = math.prod(first.shape[:stacked]), batch, math.prod(units)
         step = max(_IN_CACHE // (batch * shape[2] or 1) if xp is np else shape[0], 1)
@@ -44,22 +44,25 @@ def _by_slice(measure: _Measure) -> Callable[[Array, Array | None, int], Array]:
 
         a, b = shaped(first), None if second is None else shaped(second)
         parts = (slice(start, start + step) for start in range(0, shape[0] or 1, step))
-        blocks = (measure(a[part], None if b is None else b[part]) for part in parts)
+        blocks = (measure(a[part], None if b is None else b[part], width) for part in parts)
         return xp.concatenate([xp.stack(columns, axis=1) for columns in blocks])
 
-    @functools.partial(jax.jit, static_argnums=2)
-    def in_program(first: jax.Array, second: jax.Array | None, stacked: int) -> jax.Array:
-        return placed_by_compiler(functools.partial(table, stacked=stacked), jax.P(), first, second)
+    @functools.partial(jax.jit, static_argnums=(2, 3))
+    def in_program(first: jax.Array, second: Array | None, stacked: int, width: int) -> jax.Array:
+        whole = functools.partial(table, stacked=stacked, width=width)
+        return placed_by_compiler(whole, jax.P(), first, second)
 
-    def either(first: Array, second: Array | None, stacked: int) -> Array:
-        return (in_program if isinstance(first, jax.Array) else table)(first, second, stacked)
+    def either(first: Array, second: Array | None, stacked: int, width: int = 1) -> Array:
+        return (in_program if isinstance(first, jax.Array) else table)(
+            first, second, stacked, width
+        )
 
     return either
 
 
 @_by_slice
-def of_outputs(y: Array, real: Array | None) -> list[Array]:
-    """`OF_OUTPUTS`, of the real values. A unit is one entry of an example."""
+def of_outputs(y: Array, real: Array | None, units: int) -> list[Array]:
+    """`OF_OUTPUTS`, of the real values. A unit is dead if it is 0 at every example and step."""
     xp, y = numpy_for(y), _wide(y, real)
     scale = _scale(size := _mean_abs(y, real))
     if real is None:
@@ -75,21 +78,22 @@ def of_outputs(y: Array, real: Array | None) -> list[Array]:
     variances = xp.maximum(square / counts - xp.square(total / counts), 0)
     means = start / scale[:, None] + total / counts
     first = means[:, :1] if real is None else (means * shares).sum(1, keepdims=True)
-    offsets, is_zero = means - first, ((variances == 0) & (means == 0)).astype(y.dtype)
-    terms = (offsets, offsets * offsets + variances, xp.sqrt(variances), is_zero)
-    offset, spread, batch_std, zero_units = _sums([term * shares for term in terms])
+    offsets, is_zero = means - first, (variances == 0) & (means == 0)
+    terms = (offsets, offsets * offsets + variances, xp.sqrt(variances))
+    offset, spread, batch_std = _sums([term * shares for term in terms])
+    dead = is_zero.reshape(len(y), -1, math.gcd(units, y.shape[2])).all(1).sum(1, y.dtype)
     std = xp.sqrt(xp.maximum(spread - offset * offset, 0))
-    return [(first[:, 0] + offset) * scale, std * scale, size, batch_std * scale, zero_units]
+    return [(first[:, 0] + offset) * scale, std * scale, size, batch_std * scale, dead]
 
 
 @_by_slice
-def of_gradients(grad: Array, real: Array | None) -> list[Array]:
+def of_gradients(grad: Array, real: Array | None, _: int) -> list[Array]:
     """The mean absolute value of the real values."""
     return [_mean_abs(_wide(grad, real), real)]
 
 
 @_by_slice
-def of_params(values: Array, grads: Array | None) -> list[Array]:
+def of_params(values: Array, grads: Array | None, _: int) -> list[Array]:
     """`OF_PARAMS`."""
     assert grads is not None
     scale = _scale(size := _mean_abs(values := _wide(values)))

@@ -16,11 +16,12 @@ from jax.extend.core import jaxpr_as_fun
 from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.types import Array, PyTree
 from jaxnet_init.core import masks
-from jaxnet_init.graph.jaxprs import Call, read
+from jaxnet_init.graph.jaxprs import Call, Var, read
 from jaxnet_init.graph.layers import FoundLayer, Tap, mask_shape
 from jaxnet_init.graph.running import Values, finish, run_visiting
 from jaxnet_init.initializers import normal
 from jaxnet_init.reports import measures
+from jaxnet_init.reports.focus import focus_of
 from jaxnet_init.reports.survey import Survey
 
 
@@ -48,78 +49,132 @@ class Seen(NamedTuple):
         mapped = [axis for axis in steps if not loops[axis].carries()]
         own = [] if tap.batch_axis is None else [len(loops) + tap.batch_axis]
         batch = (mapped or own or steps)[:1]
-        y, grad = (_leading(array, stack, batch) for array in (self.output, self.grad))
-        mask = _leading(self.mask, stack, batch)
-        outputs = measures.of_outputs(y, mask, len(stack))
+        units = [len(loops) + axis for axis in tap.features if axis >= 0]
+        y, grad, mask = (
+            _ordered(a, stack, batch, units) for a in (self.output, self.grad, self.mask)
+        )
+        outputs = measures.of_outputs(y, mask, len(stack), tap.units)
         return xp.concatenate([outputs, measures.of_gradients(grad, mask, len(stack))], 1)
 
 
-def _leading[A: (Array, Array | None)](array: A, stack: list[int], batch: list[int]) -> A:
-    """With these axes first. If there is no batch, it is one example."""
+def _ordered[A: (Array, Array | None)](
+    array: A, stack: list[int], batch: list[int], units: list[int]
+) -> A:
+    """With the stack and the batch first, and the units last. With no batch, it is one example."""
     if array is None:
         return array
-    xp, axes = numpy_for(array), stack + batch
-    moved = xp.moveaxis(array, axes, range(len(axes)))
+    xp = numpy_for(array)
+    first: list[int] = stack + batch
+    moved = xp.moveaxis(array, first + units, [*range(len(first)), *range(-len(units), 0)])
     return moved if batch else xp.expand_dims(moved, len(stack))
 
 
 class Passes(NamedTuple):
-    """What both passes give. `taps` has an item for each tap of each layer in turn."""
+    """What both passes give.
+
+    Attributes:
+        taps, dials: an item for each tap of each layer in turn, and for each dial of each gauge.
+        chance: the loss of an output of zeros, if it is a cross-entropy.
+        reached: by example and step, whether the focus's entry has a gradient.
+    """
 
     loss: jax.Array | None
     grads: dict[str, Array]
     state: dict[str, Array]
     taps: list[Seen]
+    dials: list[Array]
     input_mask: Array | None
+    chance: Array | None = None
+    reached: Array | None = None
 
 
-def both_passes(survey: Survey, arrays: Sequence[jax.Array], *, in_place: bool) -> Passes:
-    """With `in_place`, each output is measured where it is made, if that can be done."""
+def both_passes(
+    survey: Survey, arrays: Sequence[jax.Array], is_focused: PyTree, *, in_place: bool
+) -> Passes:
+    """With `in_place`, each output is measured where it is made, if that can be done.
+
+    Unless `is_focused` is None, it chooses while the program runs between the usual backward pass
+    and that of the `Focus`, so that one compiled program serves for both.
+    """
     graph, indices, signature = survey.model.graph, survey.model.indices, survey.signature
     arrays, closed_over = arrays[: len(graph.inputs)], arrays[len(graph.inputs) :]
+    focus = None if is_focused is None or not focus_of(survey).outputs else focus_of(survey)
     taps = [
         (tap, in_place and len(tap.loops) == len(layer.stacks))
         for layer in survey.layers
         for tap in layer.taps
     ]
+    dials = [dial for gauge in survey.gauges for dial in gauge.dials]
+    sums = focus.batch_sums if focus else []
+    steps = [*(tap.step for tap, _ in taps), *(dial.step for dial in dials), *sums]
     numbers: dict[Call, list[int]] = collections.defaultdict(list)
-    for number, (tap, _) in enumerate(taps):
-        numbers[tap.step].append(number)
+    for number, step in enumerate(steps):
+        numbers[step].append(number)
 
-    def visit(step: Call, values: Values, probes: dict[int, jax.Array]) -> dict[int, Seen]:
+    def visit(step: Call, entry: PyTree, values: Values, probes: Mapping[int, jax.Array]) -> PyTree:
         finish(step, values)
-        return {number: _tapped(*taps[number], values, probes[number]) for number in numbers[step]}
+        if focus and focus.tap and focus.tap.step is step:
+            values[focus.entry] += entry
+        found: dict[int, PyTree] = {}
+        for number in numbers[step]:
+            if number < len(taps):
+                found[number] = _tapped(*taps[number], values, probes[number])
+            elif (place := number - len(taps)) < len(dials):
+                found[number] = dials[place].read(values)
+            else:
+                total = values[step.outputs[0]]
+                values[step.outputs[0]] = jnp.where(is_focused, jax.lax.stop_gradient(total), total)
+        return found
 
-    def forward(trained: Mapping[str, jax.Array], probes: list[jax.Array]) -> PyTree:
+    def loss_of(results: Sequence[jax.Array]) -> list[jax.Array]:
+        assert survey.loss is not None
+        return jaxpr_as_fun(survey.loss.jaxpr)(*closed_over, *results)
+
+    def forward(trained: Mapping[str, jax.Array], probes: list[jax.Array], entry: PyTree) -> PyTree:
         new = {indices[path]: array for path, array in trained.items()}
+        if focus and not focus.tap:
+            at = graph.inputs.index(focus.entry)
+            new[at] = arrays[at] + entry
         outputs, found = run_visiting(
             graph,
             [new.get(index, array) for index, array in enumerate(arrays)],
-            {step: functools.partial(visit, step) for step in numbers},
-            {step: {number: probes[number] for number in own} for step, own in numbers.items()},
+            {step: functools.partial(visit, step, entry) for step in numbers},
+            {step: {n: probes[n] for n in own if n < len(taps)} for step, own in numbers.items()},
         )
-        seen = [found[tap.step][number] for number, (tap, _) in enumerate(taps)]
-        state = {path: outputs[index] for path, index in signature.new_state}
-        if survey.loss is None:
-            return [outputs[index] for index in survey.counted], (seen, state)
+        seen = [found[step][number] for number, step in enumerate(steps[: len(taps) + len(dials)])]
         results = outputs[: len(signature.result.positions)]
-        return jaxpr_as_fun(survey.loss.jaxpr)(*closed_over, *results), (seen, state)
+        ends = loss_of(results) if survey.loss else [outputs[index] for index in survey.counted]
+        focused = [outputs[index] for index in focus.outputs] if focus else []
+        state = {path: outputs[index] for path, index in signature.new_state}
+        return (ends, focused), (seen, state, results)
 
     params = {path: arrays[indices[path]] for path in survey.params}
     trained = {path: a for path, a in params.items() if survey.model.var(path).is_inexact}
-    probes = [_probe(*each) for each in taps]
-    ends, pull_back, (seen, state) = jax.vjp(forward, trained, probes, has_aux=True)
-    loss = None if survey.loss is None else ends[0]
-    pulled = (
-        [_cotangent(*end) for end in enumerate(ends)] if loss is None else [jnp.ones_like(loss)]
+    probes, entry = [_probe(*each) for each in taps], focus and _zeros(focus.entry)
+    (ends, focused), pull_back, (seen, state, results) = jax.vjp(
+        forward, trained, probes, entry, has_aux=True
     )
-    grads, sizes = pull_back(pulled)
+    loss = ends[0] if survey.loss else None
+    pulled = [jnp.ones_like(ends[0])] if survey.loss else [cotangent(*e) for e in enumerate(ends)]
+    if focus:
+        pulled = [jnp.where(is_focused, jnp.zeros_like(each), each) for each in pulled]
+        focused = [jnp.where(is_focused, focus.cotangent(y), jnp.zeros_like(y)) for y in focused]
+    grads, sizes, at_entry = pull_back((pulled, focused))
     grads |= {path: jnp.zeros_like(a) for path, a in params.items() if path not in trained}
-    seen = [each._replace(grad=size) for each, size in zip(seen, sizes, strict=True)]
-    return Passes(loss, grads, state, seen, _input_mask(survey, arrays))
+    tapped = [each._replace(grad=size) for each, size in zip(seen, sizes, strict=False)]
+    passes = Passes(loss, grads, state, tapped, seen[len(taps) :], _input_mask(survey, arrays))
+    if is_focused is not None and survey.is_cross_entropy:
+        blank = [jnp.zeros_like(y) if i in survey.counted else y for i, y in enumerate(results)]
+        passes = passes._replace(chance=loss_of(blank)[0])
+    return passes._replace(reached=focus.reached(at_entry)) if focus else passes
 
 
-def _cotangent(index: int, y: jax.Array) -> jax.Array:
+def _zeros(var: Var) -> jax.Array:
+    sharding = var.aval.sharding if any(var.aval.sharding.spec) else None
+    return jnp.zeros(var.shape, var.aval.dtype, out_sharding=sharding)
+
+
+def cotangent(index: int, y: jax.Array) -> jax.Array:
     """What is pulled back when there is no loss."""
     return jnp.zeros_like(y) + normal(1.0)(jax.random.key(index), y.shape, y.dtype)
 
@@ -150,8 +205,9 @@ def _tapped(tap: Tap, is_measured: bool, values: Values, probe: jax.Array) -> Se
     y = jax.lax.stop_gradient(y)
     if not is_measured:
         return Seen(y, mask, None)
-    measured = measures.of_outputs(_leading(y, [], batch), _leading(mask, [], batch), 0)
-    return Seen(None, None, measured[0])
+    units = [axis for axis in tap.features if axis >= 0]
+    y, mask = (_ordered(array, [], batch, units) for array in (y, mask))  # type: ignore[assignment]
+    return Seen(None, None, measures.of_outputs(y, mask, 0, tap.units)[0])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

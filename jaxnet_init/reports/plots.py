@@ -56,7 +56,7 @@ def _draw(report: Any, name: str, axes: Panels) -> None:
     caption = ": ".join(filter(None, [name, *(kind for _, kind in marks)]))
     style: dict[str, Any] = {}
     for panel, field in zip(axes, _PANELS, strict=True):
-        values = report._layers[field].astype(float)[is_point]
+        values = report._tables["layers"][field].astype(float)[is_point]
         values[~(np.isfinite(values) & (values > 0))] = np.nan
         # Between gaps, a point has no line to show it.
         marker = "." if len(values) <= 60 or np.isnan(values).any() else ""

@@ -2,52 +2,68 @@
 
 import dataclasses
 import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 lazy from matplotlib.figure import Figure
 
 from jaxnet_init.base import tables
-from jaxnet_init.reports.findings import Columns, Finding
+from jaxnet_init.reports.faults.evidence import Columns
+from jaxnet_init.reports.findings import Finding
+from jaxnet_init.reports.gauges import COLUMNS
 from jaxnet_init.reports.measures import OF_PARAMS
 from jaxnet_init.reports.plots import Panels, plot_reports
-from jaxnet_init.reports.rows import Rows, label
+from jaxnet_init.reports.rows import LayerRow, Rows
 
-_OF_LAYERS = ("mean", "std", "mean_abs", "batch_std", "grad_mean_abs")
+_SHOWN = {
+    "layers": ("mean", "std", "mean_abs", "batch_std", "grad_mean_abs", "dead_units"),
+    "params": (*OF_PARAMS, "update_ratio"),
+    **COLUMNS,
+}
+_HEADINGS = {"layers": "layer", "params": "parameter", "streams": "branch", "routers": "router"}
 _HEALTHY = "No faults found."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """Each layer's signal and gradient, and `findings`, which is empty if no fault was found."""
+    """Each layer's signal and gradient.
+
+    Attributes:
+        findings: the faults, in execution order. It is empty if none was found.
+        notes: what could not be judged, and why.
+    """
 
     _rows: Rows
-    _layers: Columns
-    _params: Columns
+    _tables: Mapping[str, Columns]
     findings: list[Finding]
+    notes: Sequence[str]
 
     def to_dict(self) -> dict[str, list[dict[str, Any]]]:
-        """`layers`, `params` and `findings`, in execution order, as plain numbers and strings."""
+        """The tables and `findings`, in execution order, as plain numbers and strings."""
 
-        def listed(rows: Any, columns: Columns, names: tuple[str, ...]) -> list[dict[str, object]]:
-            numbers = zip(*(columns[name].tolist() for name in names), strict=True)
+        def listed(table: str) -> list[dict[str, Any]]:
+            columns = {name: column.tolist() for name, column in self._columns(table).items()}
             return [
-                {"path": row.path, "slice": list(row.slice), **dict(zip(names, own, strict=True))}
-                for row, own in zip(rows, numbers, strict=True)
+                {"path": row.path, "slice": list(row.slice)} | {k: c[i] for k, c in columns.items()}
+                for i, row in enumerate(self._rows.of(table))
             ]
 
-        params = listed(self._rows.params, self._params, OF_PARAMS)
-        return {
-            "layers": listed(self._rows.layers, self._layers, _OF_LAYERS),
-            "params": [{"id": number, **row} for number, row in enumerate(params)],
+        return {table: listed(table) for table in _SHOWN} | {
+            "params": [{"id": number, **row} for number, row in enumerate(listed("params"))],
             "findings": [f._asdict() | {"slice": list(f.slice)} for f in self.findings],
         }
 
     def text(self, *, fold: bool = True, params: bool = False) -> str:
-        """The table of layers, that of `params` if asked for, and the findings."""
-        shown = [self._layer_table(), *[self._param_table()] * params]
-        found = (tables.printable(f"{f.kind}: {f.message}") for f in self.findings)
-        wrapped = [textwrap.fill(each, 100, subsequent_indent="  ") for each in found]
-        return "\n\n".join([*(t.text(fold=fold) for t in shown), "\n".join(wrapped) or _HEALTHY])
+        """The tables, with that of `params` if asked for, and then the findings."""
+        names = ["layers", *filter(self._rows.of, COLUMNS), *["params"] * params]
+        found = [f"{each.kind}: {_told(each)}" for each in self.findings] or [_HEALTHY]
+        lines = (
+            textwrap.fill(
+                each, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+            )
+            for each in map(tables.printable, (*found, *self.notes))
+        )
+        return "\n\n".join([*(self._table(n).text(fold=fold) for n in names), "\n".join(lines)])
 
     def plot(self, axes: Panels | None = None, label: str = "") -> Figure:
         """Draw signal and gradient against depth, as `plot_reports` does, and return the figure."""
@@ -57,33 +73,41 @@ class Report:
         return self.text()
 
     def _repr_html_(self) -> str:
-        found = [tables.paragraph(f.message, heading=f.kind) for f in self.findings]
+        found = [tables.paragraph(_told(each), heading=each.kind) for each in self.findings]
         return tables.page(
             *found or [tables.paragraph(_HEALTHY)],
-            self._layer_table().html(),
-            tables.details("Parameters", self._param_table().html()),
+            *map(tables.paragraph, self.notes),
+            *(self._table(name).html() for name in ("layers", *filter(self._rows.of, COLUMNS))),
+            tables.details("Parameters", self._table("params").html()),
         )
 
-    def _marked(self) -> dict[int, str]:
+    def _columns(self, table: str) -> Columns:
+        return {
+            name: self._tables[table][name] for name in _SHOWN[table] if name in self._tables[table]
+        }
+
+    def _marked(self, table: str = "layers") -> dict[int, str]:
         """The kind of fault, by the number of its row."""
         kinds = {(f.path, f.slice): f.kind for f in self.findings}
-        at = ((row.path, row.slice) for row in self._rows.layers)
+        at = ((row.path, row.slice) for row in self._rows.of(table))
         return {number: kinds[place] for number, place in enumerate(at) if place in kinds}
 
-    def _layer_table(self) -> tables.Table:
+    def _table(self, table: str) -> tables.Table:
+        columns, kinds = self._columns(table), ["type"] * (table == "layers")
         rows = [
-            [row.label, row.activation or row.kind.__name__, *_numbers(self._layers, _OF_LAYERS, i)]
-            for i, row in enumerate(self._rows.layers)
+            [
+                row.label,
+                *([row.activation or row.kind.__name__] if isinstance(row, LayerRow) else []),
+                *(
+                    f"{c[i]:.0f}" if k in ("dead_units", "idle") else f"{c[i]:.3g}"
+                    for k, c in columns.items()
+                ),
+            ]
+            for i, row in enumerate(self._rows.of(table))
         ]
-        return tables.Table(("layer", "type", *_OF_LAYERS), rows, 2, self._marked())
-
-    def _param_table(self) -> tables.Table:
-        rows = [
-            [label(*row), *_numbers(self._params, OF_PARAMS, i)]
-            for i, row in enumerate(self._rows.params)
-        ]
-        return tables.Table(("parameter", *OF_PARAMS), rows, 1)
+        headers = (_HEADINGS.get(table, table), *kinds, *columns)
+        return tables.Table(headers, rows, 1 + len(kinds), self._marked(table))
 
 
-def _numbers(columns: Columns, names: tuple[str, ...], row: int) -> list[str]:
-    return [f"{columns[name][row]:.3g}" for name in names]
+def _told(finding: Finding) -> str:
+    return finding.message + (f" See {finding.source}." if finding.source else "")

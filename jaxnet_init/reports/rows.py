@@ -1,5 +1,6 @@
 """What is known of each row of a report before any number is."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -11,8 +12,9 @@ import numpy as np
 
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.wiring import Signal, Wiring
-from jaxnet_init.graph.jaxprs import Call
+from jaxnet_init.graph.jaxprs import Call, Var
 from jaxnet_init.graph.layers import FoundLayer
+from jaxnet_init.reports.gauges import COLUMNS, Gauge
 
 type Index = tuple[int, ...]
 
@@ -22,18 +24,43 @@ def label(path: str, index: Sequence[int], fallback: str = "") -> str:
     return (path or fallback) + (str(list(index)) if index else "")
 
 
+def numbered(labels: Sequence[str]) -> Iterator[str]:
+    """With a number on each that comes again, as that of a layer that is called twice does."""
+    counts = collections.Counter[str]()
+    for label in labels:
+        counts[label] += 1
+        yield label + f"#{counts[label]}" * (counts[label] > 1)
+
+
 class ParamFacts(NamedTuple):
-    """What a report needs of a Param."""
+    """What a report needs of a Param.
+
+    Attributes:
+        usual: the spread of a slice that keeps the size of a signal, or 0 if that is not known.
+        unit_axes: a kernel's output axes, if they are known and its units all share their inputs.
+        is_by_design: whether the model sets it for reasons of its own, as it does a rate.
+    """
 
     role: str
     frozen: bool
     stack_axes: Index
     stack: Index
+    usual: float
+    unit_axes: Index
+    is_by_design: bool
 
     @classmethod
     def of(cls, param: Param) -> ParamFacts:
         stack = tuple(param.shape[axis] for axis in param.stack_axes)
-        return cls(param.role, param.frozen, param.stack_axes, stack)
+        usual, unit_axes = float(param.role != "weight"), tuple[int, ...]()
+        if param.role == "weight" and (fan_in := param.fans()[0]):
+            usual = fan_in**-0.5 / getattr(param, "factor", 1.0)
+            if param.usage.has_axes and param._has_both_sides() and param.groups == 1:
+                unit_axes = param._axis_order()[2]
+        is_by_design = getattr(param, "is_by_design", False) and param.role == "bias"
+        return cls(
+            param.role, param.frozen, param.stack_axes, stack, usual, unit_axes, is_by_design
+        )
 
 
 class LayerRow(NamedTuple):
@@ -45,6 +72,7 @@ class LayerRow(NamedTuple):
         is_last: whether no weight layer comes after it.
         params: the positions of its parameters among the rows for parameters.
         factors: those of them that are trained and are not biases.
+        site: the place of its last operation among all of the model's.
     """
 
     path: str
@@ -59,6 +87,8 @@ class LayerRow(NamedTuple):
     factors: tuple[int, ...]
     has_weights: bool
     is_trained: bool
+    units: int
+    site: int
 
     @property
     def label(self) -> str:
@@ -71,6 +101,31 @@ class ParamRow(NamedTuple):
     path: str
     slice: Index
 
+    @property
+    def label(self) -> str:
+        return label(self.path, self.slice)
+
+
+class GaugeRow(NamedTuple):
+    """A gauge, or one slice of a repeated one.
+
+    Attributes:
+        after: how many rows of layers come before it.
+    """
+
+    path: str
+    slice: Index
+    paths: tuple[str, ...]
+    size: int
+    factor: float
+    is_masked: bool
+    after: int
+    site: int
+
+    @property
+    def label(self) -> str:
+        return label(self.path, self.slice)
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -78,35 +133,58 @@ class Rows:
     """The rows of a report, in execution order.
 
     Attributes:
-        layer_order, param_order: each row's position when all slices of a path lie together.
+        orders: by table, each row's position when all slices of a path lie together.
+        unused: the paths of the parameters that reach no output.
+        one_class: the sites of softmaxes over one class. One in the loss has none.
+        sources: by site, the user's line, if it is known.
     """
 
     layers: tuple[LayerRow, ...]
     params: tuple[ParamRow, ...]
-    layer_order: tuple[int, ...]
-    param_order: tuple[int, ...]
-    is_spec: bool
+    gauges: Mapping[str, tuple[GaugeRow, ...]]
+    facts: Mapping[str, ParamFacts]
+    orders: Mapping[str, Index]
+    is_spec: bool = False
+    unused: tuple[str, ...] = ()
+    one_class: tuple[int | None, ...] = ()
+    sources: Mapping[int, str | None] = dataclasses.field(default_factory=dict, compare=False)
 
     def __hash__(self) -> int:
         return hash((self.layers[:1], len(self.layers)))
 
+    def of(self, table: str) -> Sequence[LayerRow | ParamRow | GaugeRow]:
+        own: Mapping[str, Sequence[LayerRow | ParamRow]] = {
+            "layers": self.layers,
+            "params": self.params,
+        }
+        return own[table] if table in own else self.gauges[table]
+
 
 def lay_out(
-    layers: Sequence[FoundLayer],
-    signals: Sequence[Signal | None],
+    parts: Sequence[FoundLayer | Gauge],
+    sites: Mapping[Call, int],
+    signals: Mapping[Var, Signal],
     wiring: Wiring,
     params: Mapping[str, ParamFacts],
-    is_spec: bool,
 ) -> Rows:
-    """Unroll layers, which come with the signals that they give, and parameters into slices."""
-    declared = [ParamRow(path, i) for path, p in params.items() for i in np.ndindex(p.stack)]
-    grouped = [(number, i) for number, layer in enumerate(layers) for i in np.ndindex(layer.stack)]
-    in_turn = list(_in_turn(list(enumerate(layers)), ()))
+    """Unroll layers and gauges, which come in order, and parameters into slices."""
     met: dict[ParamRow, int] = {}
     branches: dict[object, int] = {}
-    rows = []
-    for number, step in in_turn:
-        layer, signal = layers[number], signals[number]
+    layers, gauges = list[LayerRow](), {name: list[GaugeRow]() for name in COLUMNS}
+    turns: dict[str, list[tuple[int, Index]]] = {name: [] for name in ("layers", *COLUMNS)}
+    for number, step in _in_turn(list(enumerate(parts)), ()):
+        if isinstance(layer := parts[number], Gauge):
+            facts = (
+                layer.paths,
+                layer.size,
+                layer.factor,
+                layer.is_masked,
+                len(layers),
+                sites[layer.op],
+            )
+            gauges[layer.table].append(GaugeRow(layer.path, step, *facts))
+            turns[layer.table].append((number, step))
+            continue
         index, tap, branch = (*step, *layer.part), layer.taps[0], None
         own = {
             met.setdefault(ParamRow(path, (index + rest)[: len(param.stack)]), len(met)): param
@@ -114,11 +192,12 @@ def lay_out(
             if (param := params.get(path))
             for rest in np.ndindex(param.stack[len(index) :])
         }
-        if signal not in wiring.main_path:
+        if (signal := signals.get(tap.var)) not in wiring.main_path:
             term = signal and wiring.terms.get(signal)
             outside = len(term.total.loops) if term else 0
             branch = branches.setdefault(term, len(branches)), step[:outside]
-        rows.append(
+        turns["layers"].append((number, step))
+        layers.append(
             LayerRow(
                 path=layer.path,
                 slice=index,
@@ -133,15 +212,21 @@ def lay_out(
                 factors=tuple(at for at, p in own.items() if p.role != "bias" and not p.frozen),
                 has_weights=any(param.role in WEIGHT_ROLES for param in own.values()),
                 is_trained=not all(param.frozen for param in own.values()),
+                units=tap.units,
+                site=sites[tap.step],
             )
         )
+    declared = [ParamRow(path, i) for path, p in params.items() for i in np.ndindex(p.stack)]
     ordered = tuple(dict.fromkeys([*met, *declared]))
-    orders = _positions(in_turn, grouped), _positions(ordered, declared)
-    return Rows(tuple(rows), ordered, *orders, is_spec)
+    orders = {name: _positions(turn, sorted(turn)) for name, turn in turns.items()}
+    orders["params"] = _positions(ordered, declared)
+    return Rows(
+        tuple(layers), ordered, {n: tuple(rows) for n, rows in gauges.items()}, params, orders
+    )
 
 
 def _in_turn(
-    numbered: Sequence[tuple[int, FoundLayer]], index: Index
+    numbered: Sequence[tuple[int, FoundLayer | Gauge]], index: Index
 ) -> Iterator[tuple[int, Index]]:
     """Unroll the stacks: all the layers of one slice come before the next slice."""
     depth = len(index)

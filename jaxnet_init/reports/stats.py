@@ -1,5 +1,6 @@
 """One forward and one backward pass, with statistics of every layer and parameter."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,25 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.errors import located
-from jaxnet_init.base.host import on_host
-from jaxnet_init.base.runtime import vector_jit
+from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.host import numpy_for
+from jaxnet_init.base.runtime import is_eager, vector_jit
 from jaxnet_init.base.shards import fetch
 from jaxnet_init.base.types import Array, PyTree
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.graph.forms import arrays_in
-from jaxnet_init.graph.traced import Traced, trace_call, with_arrays
+from jaxnet_init.graph.traced import trace_call, with_arrays
 from jaxnet_init.reports import measures
-from jaxnet_init.reports.findings import find
+from jaxnet_init.reports.faults.evidence import Evidence
+from jaxnet_init.reports.findings import causes, findings
+from jaxnet_init.reports.gauges import COLUMNS
 from jaxnet_init.reports.passes import Passes, both_passes
 from jaxnet_init.reports.report import Report
-from jaxnet_init.reports.rows import Rows, label
-from jaxnet_init.reports.survey import Loss, Survey, survey_of
+from jaxnet_init.reports.rows import ParamFacts, Rows, numbered
+from jaxnet_init.reports.survey import Loss, Survey, Surveyed
 
 type Model = Spec | Callable[..., PyTree]
-
-# Of all outputs together. Past this, copies of them and their gradients would take a gigabyte.
-_MOST_COPIED = 2**27
 
 
 @jax.tree_util.register_dataclass
@@ -40,31 +40,82 @@ class Stats:
     Attributes:
         layers: `{statistic: vector}`, with an entry for each of `layer_labels`.
         params: likewise, for `param_labels`.
+        streams, attention, routers: likewise, for `labels("streams")` and so on.
         input: the statistics of the input, or None if it has no floats.
+        loss: the loss, or None if none was given.
     """
 
     layers: dict[str, jax.Array]
     params: dict[str, jax.Array]
+    streams: dict[str, jax.Array]
+    attention: dict[str, jax.Array]
+    routers: dict[str, jax.Array]
     input: dict[str, jax.Array] | None
+    loss: jax.Array | None
     _rows: Rows
 
     @property
     def layer_labels(self) -> list[str]:
-        return [row.label for row in self._rows.layers]
+        return self.labels("layers")
 
     @property
     def param_labels(self) -> list[str]:
-        return [label(*row) for row in self._rows.params]
+        return self.labels("params")
+
+    def labels(self, table: str) -> list[str]:
+        """The name of each entry in one of the five tables."""
+        return [row.label for row in self._rows.of(checks.one_of(self._tables)(table, "table"))]
+
+    def with_updates(self, updates: PyTree) -> Stats:
+        """Add `params["update_ratio"]`: each parameter's mean absolute update over its own size.
+
+        Args:
+            updates: what the optimizer returned, in the form of the parameters.
+        """
+        arrays, facts = arrays_in(updates), self._rows.facts
+        if missing := [path for path in facts if path not in arrays]:
+            raise ValueError(
+                f"with_updates: updates lacks {listing(missing)}; pass a tree like the gradients"
+            )
+        sizes = [measures.of_gradients(*_by_slice(facts[path], arrays[path])) for path in facts]
+        size = _columns(jnp, sizes, self._rows.orders["params"], ["size"])["size"]
+        ratio = jnp.where(size == 0, 0, size / self.params["mean_abs"])
+        return copy.replace(self, params=self.params | {"update_ratio": ratio})
+
+    def flat(self) -> dict[str, float]:
+        """`{name: scalar}` for a logger, with names such as `layers/dense_0/std`.
+
+        The scalars are Python's, and are fetched in one go. Under `jit` they are arrays.
+        """
+        self._check_single()
+        tables, loss = fetch((self._tables, self.loss)) if is_eager() else (self._tables, self.loss)
+        named: dict[str, PyTree] = {} if loss is None else {"loss": loss}
+        for table, columns in tables.items():
+            for number, name in enumerate(numbered(self.labels(table))):
+                named |= {
+                    f"{table}/{name}/{key}": column[number] for key, column in columns.items()
+                }
+        return {name: float(value) for name, value in named.items()} if is_eager() else named
 
     def report(self) -> Report:
-        """Fetch the numbers and look for faults. Call this outside `jit`."""
+        """Fetch the numbers and look for the faults that they show. Call this outside `jit`."""
+        evidence = self._evidence()
+        return Report(self._rows, evidence.tables, findings(causes(evidence), self._rows), [])
+
+    @property
+    def _tables(self) -> dict[str, dict[str, jax.Array]]:
+        return {name: getattr(self, name) for name in ("layers", "params", *COLUMNS)}
+
+    def _evidence(self) -> Evidence:
+        self._check_single()
+        return Evidence(self._rows, *fetch((self._tables, self.input, self.loss)))
+
+    def _check_single(self) -> None:
         if (shape := self.layers["mean"].shape)[:-1]:
             raise ValueError(
-                f"these are the statistics of {shape[:-1]} calls; "
-                "take one, as in jax.tree.map(lambda a: a[-1], stats)"
+                f"these are the statistics of {shape[:-1]} calls; take one, as in "
+                "jax.tree.map(lambda a: a[-1], stats), or pass them to jx.History"
             )
-        layers, params, x = fetch((self.layers, self.params, self.input))
-        return Report(self._rows, layers, params, find(self._rows, layers, params, x))
 
 
 class Step(NamedTuple):
@@ -74,39 +125,6 @@ class Step(NamedTuple):
     grads: PyTree
     state: PyTree
     stats: Stats
-
-
-def diagnose(
-    spec: Model,
-    params: PyTree,
-    x: PyTree,
-    *inputs: PyTree,
-    loss: Loss | None = None,
-    **options: PyTree,
-) -> Report:
-    """Run one forward and one backward pass, and report each layer's signal, gradient and faults.
-
-    Args:
-        spec: a spec, or any `fn(params, x, *inputs, **options)`.
-        params, x, inputs: as for `apply`. Use a real batch.
-        loss: from the output to a scalar. Without one, a fixed standard normal is pulled back.
-        options: for a spec, `state`, `key`, `train` and `mask`, as in `apply_with_state`.
-
-    >>> net = jx.Sequential(jx.Dense(8, 8, kernel_init=jx.initializers.normal(1e4)), jx.Dense(8, 2))
-    >>> x = jax.random.normal(jax.random.key(1), (32, 8))
-    >>> finding = jx.diagnose(net, jx.init(net, jax.random.key(0)), x).findings[0]
-    >>> finding.kind, finding.path
-    ('exploding', 'dense_0')
-    """
-    with jax.transfer_guard("allow"):  # for the spec's scalars, and the numbers to be read
-        traced, survey, arrays = _prepare(spec, params, (x, *inputs), loss, options)
-        size = sum(row.size for row in survey.rows.layers)
-        if size > _MOST_COPIED or not on_host(*traced.arrays):
-            return _in_program(survey, arrays, False)[0].report()
-        # In NumPy, since compiling the statistics would take longer than the passes.
-        passes, arrays = jax.tree.map(np.asarray, _copies(survey, arrays)), traced.arrays
-        with np.errstate(all="ignore"):
-            return _measured(survey, arrays, passes, np).report()
 
 
 def layer_stats(
@@ -124,7 +142,7 @@ def layer_stats(
     >>> stats.layer_labels, stats.layers["std"].shape
     (['Dense[0]', 'Dense[1]', 'Dense[2]'], (3,))
     """
-    return _in_program(*_prepare(spec, params, (x, *inputs), loss, options)[1:], False)[0]
+    return _stats_of(surveyed(spec, params, (x, *inputs), loss, options), False)[0]
 
 
 def grad_with_stats(
@@ -140,65 +158,82 @@ def grad_with_stats(
     The gradients have the form of `params`, with zeros for its arrays that are no parameters. For
     a function, the new state is `{path: array}`.
     """
-    traced, survey, arrays = _prepare(spec, params, (x, *inputs), loss, options)
-    stats, (value, grads, state) = _in_program(survey, arrays, True)
+    call = surveyed(spec, params, (x, *inputs), loss, options)
+    stats, (grads, state) = _stats_of(call, True)
     rest = {at: a for at, a in arrays_in(params).items() if at not in grads}
     grads = with_arrays(params, grads | jax.tree.map(jnp.zeros_like, rest))
-    return Step(value, grads, traced.outline.nest(state) if traced.outline else state, stats)
+    state = outline.nest(state) if (outline := call.traced.outline) else state
+    return Step(jnp.asarray(stats.loss), grads, state, stats)
 
 
-def _prepare(
+def surveyed(
     model: Model,
     params: PyTree,
     inputs: Sequence[PyTree],
     loss: Loss | None,
     options: Mapping[str, PyTree],
-) -> tuple[Traced, Survey, list[jax.Array]]:
-    """The call, what it shows without running, and the arrays of the model and the loss."""
+) -> Surveyed:
+    """The call, once its arguments are checked."""
     with located("diagnose"):
         checks.not_empty(inputs[0])
         if not (loss is None or callable(loss)):
             raise TypeError(f"loss is {checks.brief(loss)}; pass a function of the output")
-        traced = trace_call(model, params, inputs, options)
-        survey, closed_over = survey_of(traced, loss)
-    return traced, survey, [*traced.arrays, *closed_over]
+        return Surveyed(model, trace_call(model, params, inputs, options), loss)
+
+
+def _stats_of(call: Surveyed, has_grads: bool) -> tuple[Stats, PyTree]:
+    stats, step = _in_program(call.survey, call.arrays, has_grads)
+    return copy.replace(stats, _rows=call.rows_with()), step
 
 
 @vector_jit("survey", "has_grads")
 def _in_program(survey: Survey, arrays: list[jax.Array], has_grads: bool) -> tuple[Stats, PyTree]:
-    passes = both_passes(survey, arrays, in_place=True)
-    step = (passes.loss, passes.grads, passes.state) if has_grads else None
-    return _measured(survey, arrays, passes, jnp), step
+    passes = both_passes(survey, arrays, None, in_place=True)
+    return measured(survey, arrays, passes, jnp), (
+        passes.grads,
+        passes.state,
+    ) if has_grads else None
 
 
-@vector_jit("survey")
-def _copies(survey: Survey, arrays: list[jax.Array]) -> Passes:
-    return both_passes(survey, arrays, in_place=False)._replace(loss=None, state={})
-
-
-def _measured(survey: Survey, arrays: list[jax.Array], passes: Passes, xp: ModuleType) -> Stats:
+def measured(survey: Survey, arrays: list[jax.Array], passes: Passes, xp: ModuleType) -> Stats:
     """The statistics, computed by NumPy or by JAX."""
-
-    def columns(tables: list[Array], order: tuple[int, ...], names: tuple[str, ...]) -> PyTree:
-        table = xp.concatenate([t.astype(float) for t in (xp.zeros((0, len(names))), *tables)])
-        return dict(zip(names, table[np.array(order, np.int32)].T, strict=True))
-
-    calls, params, given = iter(passes.taps), [], None
-    layers = [
+    calls, dials, given = iter(passes.taps), iter(passes.dials), None
+    tables: dict[str, list[Array]] = {name: [] for name in ("params", *COLUMNS)}
+    tables["layers"] = [
         functools.reduce(xp.add, (next(calls).table(tap, layer) for tap in layer.taps))
         / len(layer.taps)
         for layer in survey.layers
     ]
     for path, param in survey.params.items():
-        pair = xp.asarray(arrays[survey.model.indices[path]]), passes.grads[path]
-        values, grads = (xp.moveaxis(a, param.stack_axes, range(len(param.stack))) for a in pair)
-        params.append(measures.of_params(values, grads, len(param.stack)))
+        values = xp.asarray(arrays[survey.model.indices[path]])
+        tables["params"].append(measures.of_params(*_by_slice(param, values, passes.grads[path])))
+    for gauge in survey.gauges:
+        tables[gauge.table].append(gauge.table_from([next(dials) for _ in gauge.dials]))
     if (index := survey.input) is not None:
-        table = measures.of_outputs(xp.atleast_2d(arrays[index]), passes.input_mask, 0)
+        x = xp.atleast_2d(arrays[index])
+        table = measures.of_outputs(x, passes.input_mask, 0, x.shape[-1])
         given = dict(zip(measures.OF_OUTPUTS, table[0], strict=True))
-    return Stats(
-        columns(layers, survey.rows.layer_order, (*measures.OF_OUTPUTS, "grad_mean_abs")),
-        columns(params, survey.rows.param_order, measures.OF_PARAMS),
-        given,
-        survey.rows,
+    names = {
+        "layers": (*measures.OF_OUTPUTS, "grad_mean_abs"),
+        "params": measures.OF_PARAMS,
+        **COLUMNS,
+    }
+    columns = {t: _columns(xp, tables[t], survey.rows.orders[t], names[t]) for t in tables}
+    return Stats(**columns, input=given, loss=passes.loss, _rows=survey.rows)
+
+
+def _by_slice(param: ParamFacts, first: Array, second: Array | None = None) -> PyTree:
+    """The arguments of a measure, with the axes of the stack first."""
+    stack = range(len(param.stack))
+    pair = (
+        a if a is None else numpy_for(a).moveaxis(a, param.stack_axes, stack)
+        for a in (first, second)
     )
+    return *pair, len(stack)
+
+
+def _columns(
+    xp: ModuleType, tables: Sequence[Array], order: Sequence[int], names: Sequence[str]
+) -> dict[str, jax.Array]:
+    table = xp.concatenate([t.astype(float) for t in (xp.zeros((0, len(names))), *tables)])
+    return dict(zip(names, table[np.array(order, np.int32)].T, strict=True))

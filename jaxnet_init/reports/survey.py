@@ -1,20 +1,29 @@
 """What a traced call and its loss show without running: the layers, and the rows of a report."""
 
+import copy
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.lines import is_users
 from jaxnet_init.base.types import PyTree
-from jaxnet_init.graph.jaxprs import Walker, needed, sources, trace
-from jaxnet_init.graph.layers import find_layers
+from jaxnet_init.core.outline import walk
+from jaxnet_init.core.spec import Layer, Wrapper
+from jaxnet_init.graph.jaxprs import Graph, Op, Var, Walker, every_op, live_ops, needed, trace
+from jaxnet_init.graph.layers import FoundLayer, find_layers
 from jaxnet_init.graph.model import Origin
 from jaxnet_init.graph.programs import Program
 from jaxnet_init.graph.reading import Reading
+from jaxnet_init.graph.softmaxes import Flow
+from jaxnet_init.graph.sources import source_of
 from jaxnet_init.graph.traced import Signature, Traced
-from jaxnet_init.reports.rows import ParamFacts, lay_out
+from jaxnet_init.graph.uses import ROOTS
+from jaxnet_init.reports.gauges import Gauge, Gauges
+from jaxnet_init.reports.rows import ParamFacts, Rows, lay_out
 
 type Loss = Callable[[PyTree], jax.Array]
 
@@ -25,6 +34,9 @@ class Survey:
     Attributes:
         counted: the places of the outputs that the loss reads, or of all that depend on the data.
         input: the place of the first input of floats, if there is one.
+        ops, live: all operations in order, and those that lead to the counted outputs.
+        running: the first row that normalises by running statistics, and their paths, if any does.
+        is_cross_entropy: whether the loss takes logits.
     """
 
     def __init__(
@@ -45,23 +57,100 @@ class Survey:
             ((p, ParamFacts.of(param)) for p, param in reading.table.items()) if not is_spec else ()
         )
         self.params = {path: p for path, p in declared or found if p.role != "statistic"}
+        of_loss = Walker().graph(loss.jaxpr) if loss else Graph([], [], [])
         self.counted = [
             index
-            for index in (signature.outputs if loss is None else _read_by(loss, signature))
+            for index in (signature.outputs if loss is None else _read_by(of_loss, signature))
             if graph.outputs[index].is_inexact
             and self.model.origin(graph.outputs[index]) == Origin.DATA
         ]
         self.input = next((i for i in signature.data if graph.inputs[i].is_inexact), None)
-        wiring = reading.wiring([graph.outputs[index] for index in self.counted])
-        signals = [reading.signals.get(layer.taps[0].var) for layer in self.layers]
-        self.rows = lay_out(self.layers, signals, wiring, self.params, is_spec)
+        ends = [graph.outputs[index] for index in self.counted]
+        self.ops, self.live = list(every_op(graph)), list(live_ops(graph._replace(outputs=ends)))
+        wiring, finder = reading.wiring(ends), Gauges(reading, self.layers, self.live)
+        # A loop or a call ends with the last operation inside it.
+        sites = {step: at for at, op in enumerate(self.ops) for step in (*op.calls, op)}
+        parts: list[FoundLayer | Gauge] = [*self.layers, *finder.all(wiring)]
+        parts.sort(
+            key=lambda part: sites[part.op if isinstance(part, Gauge) else part.taps[0].step]
+        )
+        self.gauges = [part for part in parts if isinstance(part, Gauge)]
+        in_loss = list(Flow(steps := list(every_op(of_loss))).softmaxes())
+        self.is_cross_entropy = bool(in_loss) or any(op.name == "log1p" for op in steps)
+        lone = [s for s, attention in finder.softmaxes.items() if s.classes == 1 and not attention]
+        self.rows = copy.replace(
+            lay_out(parts, sites, reading.signals, wiring, self.params),
+            is_spec=is_spec,
+            unused=tuple(self._unused()),
+            one_class=(*(sites[s.first] for s in lone), *(None for s in in_loss if s.classes == 1)),
+        )
+
+        live = set(self.live)
+        kept = [
+            u for u in reading.uses if u.op in live and reading.uses.role(u.path) == "statistic"
+        ]
+        read = [use for use in kept if use.op.name in ("sub", *ROOTS)]
+        first = min((sites[use.op] for use in read), default=math.inf)
+        row = next((i for i, row in enumerate(self.rows.layers) if row.site >= first), None)
+        self.running = (
+            None
+            if row is None
+            else (row, [u.path for u in read if sites[u.op] <= self.rows.layers[row].site])
+        )
+
+    def _unused(self) -> list[str]:
+        taken = _taken(self.model.graph._replace(outputs=self.model.outputs))
+        own = ((path, self.model.var(path)) for path, p in self.params.items() if not p.frozen)
+        return [path for path, var in own if var not in taken and var.is_inexact and all(var.shape)]
+
+
+def _taken(graph: Graph) -> set[Var]:
+    """The variables that its outputs need. A loop may be handed some that it does not read."""
+    taken = set(graph.outputs)
+    for op in needed(graph.ops, graph.outputs):
+        unread = set(op.inputs[::-1][: len(op.bodies[0].inputs)] if op.bodies else ())
+        for body in op.bodies:
+            inside, pairs = _taken(body), zip(body.inputs[::-1], op.inputs[::-1], strict=False)
+            unread -= {outer for inner, outer in pairs if inner in inside}
+        taken |= set(op.inputs) - unread
+    return taken
 
 
 _surveyed = functools.lru_cache(maxsize=16)(Survey)
 
 
-def survey_of(traced: Traced, loss: Loss | None) -> tuple[Survey, list[jax.Array]]:
-    """The survey, and the arrays that the loss closes over."""
+class Surveyed:
+    """One call: its survey, the arrays of the model and then of the loss, and its lines of code.
+
+    The survey may come from an equal call that was written elsewhere, so it gives no lines.
+    """
+
+    def __init__(self, model: object, traced: Traced, loss: Loss | None) -> None:
+        self._model, self.traced = model, traced
+        self.survey, self.loss, closed_over = _survey_of(traced, loss)
+        self.arrays = [*traced.arrays, *closed_over]
+
+    @functools.cached_property
+    def ops(self) -> list[Op]:
+        """This call's own, in the order of the survey's."""
+        return list(every_op(Walker().graph(self.traced.signature.program.jaxpr)))
+
+    def rows_with(self, more: Iterable[int | None] = ()) -> Rows:
+        """With the lines of their sites and of these. A spec's layer has the one that made it."""
+        rows, lines = self.survey.rows, self._constructors()
+        named = {site: "" for site in (*rows.one_class, *more) if site is not None}
+        named |= {row.site: row.path for table in rows.gauges.values() for row in table}
+        named |= {row.site: row.path for row in rows.layers}
+        found = {site: source_of(self.ops[site]) or lines.get(path) for site, path in named.items()}
+        return copy.replace(rows, sources=found)
+
+    def _constructors(self) -> Mapping[str, str]:
+        nodes = walk(self._model).descendants() if isinstance(self._model, Layer | Wrapper) else ()
+        lines = ((node.path, node.spec._line) for node in nodes if node.is_leaf)
+        return {path: f"{line[0]}:{line[1]}" for path, line in lines if line and is_users(line[0])}
+
+
+def _survey_of(traced: Traced, loss: Loss | None) -> tuple[Survey, Program | None, list[jax.Array]]:
     signature, program, closed_over = traced.signature, None, []
     avals = signature.program.jaxpr.out_avals[: len(signature.result.positions)]
     if not any(jnp.issubdtype(avals[index].dtype, jnp.inexact) for index in signature.outputs):
@@ -73,7 +162,7 @@ def survey_of(traced: Traced, loss: Loss | None) -> tuple[Survey, list[jax.Array
     facts = (
         None if declared is None else tuple((at, ParamFacts.of(p)) for at, p in declared.items())
     )
-    return _surveyed(signature, program, facts), closed_over
+    return _surveyed(signature, program, facts), program, closed_over
 
 
 def _one_float(value: object) -> jax.Array:
@@ -82,8 +171,6 @@ def _one_float(value: object) -> jax.Array:
     return value
 
 
-def _read_by(loss: Program, signature: Signature) -> list[int]:
-    inputs, ops, outputs = Walker().graph(loss.jaxpr)
-    taken = set(sources(needed(ops, outputs), outputs))
-    results = inputs[len(inputs) - len(signature.result.positions) :]
+def _read_by(loss: Graph, signature: Signature) -> list[int]:
+    results, taken = loss.inputs[len(loss.inputs) - len(signature.result.positions) :], _taken(loss)
     return [index for index in signature.outputs if results[index] in taken]

@@ -1,5 +1,7 @@
 """Published architectures in JAX, each written as its library's users would, with its own names."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -143,6 +145,40 @@ class Whisper(nnx.Module):
             y = cross(attend(y, is_causal=True), x)
             y = y + mlp(y)
         return self.words.attend(self.said(y))
+
+
+def t5_buckets(steps, is_causal):
+    """Exact for near steps and logarithmic up to 128, in 32 buckets."""
+    ahead = np.arange(steps) - np.arange(steps)[:, None]
+    count, distance = (32, np.maximum(-ahead, 0)) if is_causal else (16, abs(ahead))
+    near = count // 2
+    far = near + near * np.log(np.maximum(distance, 1) / near) / np.log(128 / near)
+    buckets = np.where(distance < near, distance, np.minimum(far.astype(int), count - 1))
+    return buckets + 16 * (ahead > 0) * (not is_causal)
+
+
+class T5(nn.Module):
+    @nn.compact
+    def __call__(self, ids, answer):
+        def attend(x, memory=None, **options):
+            h, heads = nn.RMSNorm()(x), functools.partial(nn.DenseGeneral, (8, 64), use_bias=False)
+            q, k, v = heads()(h), *(heads()(h if memory is None else memory) for _ in range(2))
+            mixed = jax.nn.dot_product_attention(q, k, v, scale=1.0, **options)
+            return x + nn.DenseGeneral(512, (-2, -1), use_bias=False)(mixed)
+
+        def stack(x, memory=None):
+            is_causal = memory is not None
+            bias = nn.Embed(32, 8)(t5_buckets(x.shape[1], is_causal)).transpose(2, 0, 1)[None]
+            for _ in range(6):
+                x = attend(x, bias=bias, is_causal=is_causal)
+                x = attend(x, memory) if is_causal else x
+                hidden = nn.relu(nn.Dense(2048, use_bias=False)(nn.RMSNorm()(x)))
+                x += nn.Dense(512, use_bias=False)(hidden)
+            return nn.RMSNorm()(x)
+
+        tokens = nn.Embed(32128, 512)
+        memory = stack(tokens(ids))
+        return tokens.attend(stack(tokens(answer), memory) / 512**0.5)
 
 
 def call_whisper(module, sound, ids):

@@ -71,7 +71,7 @@ def test_a_layer_that_reaches_no_output_has_no_row():
         lambda p, x: (x @ p["a"] @ p["head"], x @ p["a"] @ p["spare"])[0], params, DIGITS
     )
     assert [row["path"] for row in report.to_dict()["layers"]] == ["a", "head"]
-    assert report.findings == []
+    assert [found[:2] for found in report.findings] == [("unused", "spare")]
 
 
 class Modulated(nn.Module):

@@ -42,6 +42,9 @@ def remedied(plan, message):
         yield (change(plan, odd=with_default_initializers(plan.odd)),)
     if "Replace or remove odd" in message:
         yield (change(plan, odd=None),)
+    if above := re.search(r"Keep the input of (log|sqrt) above 0", message):
+        safe = getattr(jnp, above[1])
+        yield (change(plan, odd=plan.odd.replace(function=lambda x: x + 0.1 * safe(abs(x) + 1))),)
     if "Lower the noise of odd" in message:
         yield (change(plan, odd=plan.odd.replace(rate=0.1)),)
     if "Wrap the blocks in jx.Residual" in message:
@@ -87,6 +90,6 @@ def test_growth_is_named_before_the_overflow_that_it_causes():
 def test_a_loss_at_fault(key):
     net = Plan().net()
     report = jx.diagnose(net, jx.init(net, key), DIGITS, loss=lambda y: jnp.sqrt(y).mean())
-    assert [(f.kind, "from the loss" in f.message) for f in report.findings] == [
-        ("non_finite", True)
-    ]
+    (found,) = report.findings
+    assert (found.kind, found.path, "sqrt of -" in found.message) == ("non_finite", "head", True)
+    assert "test_findings.py" in found.source

@@ -30,7 +30,9 @@ def described(y, grad):
 
 
 def numbers(rows):
-    return [[value for value in row.values() if isinstance(value, float)] for row in rows]
+    return [
+        [v for k, v in row.items() if isinstance(v, float) and k != "dead_units"] for row in rows
+    ]
 
 
 def in_a_program(*args, **options):

@@ -1,0 +1,1 @@
+"""How often `diagnose` finds and places a planted fault, on a zoo of this project's own."""

@@ -1,0 +1,105 @@
+"""A backward pass from one example and two of its steps, to see which others it reaches."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet_init.base.types import Shape
+from jaxnet_init.graph.jaxprs import Op, Var
+from jaxnet_init.graph.layers import Tap
+from jaxnet_init.graph.model import Origin
+from jaxnet_init.graph.running import is_open
+from jaxnet_init.graph.softmaxes import ADJUSTMENTS, MOVES
+from jaxnet_init.graph.uses import ROOTS, made_from
+from jaxnet_init.reports.survey import Survey
+
+
+class Focus:
+    """Examples lie along the first axis of the first input, and steps along its second.
+
+    Attributes:
+        entry: the first input if it holds floats, and else the layer that looks it up.
+        grid: the counts of examples and, if the entry has an axis for them, of steps.
+        outputs: the places of the outputs that have those examples.
+        batch_sums: the sums of batch norms, whose gradient is held back.
+    """
+
+    def __init__(self, survey: Survey) -> None:
+        first = next(iter(survey.model.data), Var(None))
+        taps = (tap for layer in survey.layers for tap in layer.taps if not tap.loops)
+        self.tap = (
+            None if first.is_inexact else next((t for t in taps if _looks_up(t, first)), None)
+        )
+        self.entry = self.tap.var if self.tap else first
+        self.batch_sums = list(dict.fromkeys(_batch_sums(survey, first.shape[:1])))
+        is_usable = self.entry.is_inexact and all(map(is_open, self.batch_sums))
+        self.grid: Shape = self.entry.shape[:-1][:2] if is_usable and all(self.entry.shape) else ()
+        shapes = ((index, survey.model.graph.outputs[index].shape) for index in survey.counted)
+        # A square may be of all pairs of examples, as contrastive logits are.
+        pairs = self.grid[:1] * 2
+        self.outputs = [i for i, s in shapes if s[:1] == self.grid[:1] != () and s != pairs]
+
+    def has_steps(self, shape: Shape) -> bool:
+        """Whether an output of this shape has the steps too."""
+        return len(self.grid) == 2 and shape[:2] == self.grid
+
+    @functools.cached_property
+    def chosen(self) -> np.ndarray:
+        """The middle example, at its first step and its middle one."""
+        chosen = np.zeros((*self.grid, 1)[:2], bool)
+        chosen[len(chosen) // 2, [0, chosen.shape[1] // 2 * (chosen.shape[1] > 2)]] = True
+        return chosen
+
+    def cotangent(self, y: jax.Array) -> jax.Array:
+        """What is pulled back from one of the `outputs`."""
+        chosen = self.chosen if self.has_steps(y.shape) else self.chosen.any(1)
+        rest = (1,) * chosen.ndim + y.shape[chosen.ndim :]
+        noise = (
+            np.random.default_rng(0)
+            .standard_normal(rest[-1:])
+            .reshape((1,) * (y.ndim - 1) + rest[-1:])
+        )
+        mask = chosen.reshape(chosen.shape + (1,) * (y.ndim - chosen.ndim))
+        return jnp.zeros_like(y) + jnp.asarray(mask, y.dtype) * jnp.asarray(noise, y.dtype)
+
+    def reached(self, grad: jax.Array) -> jax.Array:
+        """From the entry's gradient, whether each example and step has any."""
+        return (jnp.abs(grad) > 0).any(range(len(self.grid), grad.ndim))
+
+
+focus_of = functools.lru_cache(maxsize=16)(Focus)
+
+
+def _looks_up(tap: Tap, ids: Var) -> bool:
+    return tap.var.shape[:-1] == ids.shape and tap.var.is_inexact
+
+
+def _batch_sums(survey: Survey, batch: Shape) -> Iterator[Op]:
+    """The sums over the batch that give a norm one number for each feature."""
+
+    def per_feature(var: Var) -> bool:
+        return sum(size > 1 for size in var.shape) == 1
+
+    for root in (op for op in survey.live if op.name in ROOTS):
+        if survey.model.origin(root.inputs[0]) != Origin.DATA or not per_feature(root.inputs[0]):
+            continue
+        variances = list(_sums_behind(root.inputs[0]))
+        squared = (var.source for op in variances for var in made_from(op.inputs[0], _SQUARES))
+        shifts = (op.inputs[1] for op in squared if op and op.name == "sub")
+        for op in (*variances, *(mean for shift in shifts for mean in _sums_behind(shift))):
+            summed = [op.inputs[0].shape[axis : axis + 1] for axis in op.params["axes"]]
+            if (0 in op.params["axes"] or batch in summed) and per_feature(op.outputs[0]):
+                yield op
+
+
+_SUMS = ("psum", "reduce_sum")
+_SQUARES = (*MOVES, *_SUMS, "abs", "div", "integer_pow", "mul", "select_n", "square")
+
+
+def _sums_behind(statistic: Var) -> Iterator[Op]:
+    through = (*ADJUSTMENTS, "concatenate", "integer_pow", "slice", "split", "square", "stack")
+    sources = (var.source for var in made_from(statistic, through))
+    return (op for op in sources if op and op.name in _SUMS)
