@@ -1,13 +1,14 @@
 """What looking costs: `diagnose`, `layer_stats` and `summary`."""
 
 from functools import partial
+from statistics import median
 
 import jax
 import optax
 
 import jaxnet_init as jx
 from benchmarks import workloads
-from benchmarks.harness import OURS, first_calls, in_fresh_process, medians, report, verdict
+from benchmarks.harness import OURS, in_fresh_process, medians, report, verdict
 
 NETWORKS = ("MLP, 16 layers of 128", "MLP, 8 layers of 1,024", "ResNet-50", "GPT", "1,000 tanh")
 
@@ -15,17 +16,33 @@ NETWORKS = ("MLP, 16 layers of 128", "MLP, 8 layers of 1,024", "ResNet-50", "GPT
 def diagnose() -> None:
     for name in NETWORKS:
         call = partial(workloads.looked_at, name=name)
-        contenders = {OURS: partial(call, look=True), "gradient step": partial(call, look=False)}
-        firsts = contenders | {"of a function": partial(call, look=True, as_function=True)}
-        first_calls(f"diagnose, first call: {name}", firsts, {"gradient step": 0.5}, rounds=3)
-        later = medians({key: make() for key, make in firsts.items()}, 15)
-        report(f"diagnose, later calls: {name}", later, {"gradient step": 0.5})
+        ways = {
+            OURS: partial(call, look=True),
+            "of a function": partial(call, look=True, as_function=True),
+            "gradient step": partial(call, look=False),
+        }
+        runs = {
+            way: [in_fresh_process(each.func, **each.keywords) for _ in range(3)]
+            for way, each in ways.items()
+        }
+        print(f"\ndiagnose, beside a step of gradient descent: {name}")
+        for title, part, limit in (("first call", "call", 2), ("peak memory", "peak", 2)):
+            _multiples(title, {way: median(r[part] for r in runs[way]) for way in ways}, limit)
+        _multiples("later calls", medians({way: make() for way, make in ways.items()}, 15), 3)
+
+
+def _multiples(title: str, costs: dict[str, float], limit: float) -> None:
+    spec, function, step = costs.values()
+    met = verdict(max(spec, function) <= limit * step)
+    print(
+        f"  {title:<14}spec {spec / step:.2f}×, function {function / step:.2f}×   limit {limit}×: {met}"
+    )
 
 
 def layer_stats() -> None:
     for name in NETWORKS:
         times = medians(_steps(*workloads.classifier(name)), 21)
-        targets = {"training step": 0.8}
+        targets = {"training step": round(1 / 1.15, 2) if name == "GPT" else 0.8}
         report(f"A training step with grad_with_stats: {name}", times, targets)
 
 

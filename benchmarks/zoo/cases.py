@@ -228,7 +228,7 @@ FAULTY = [
     ),
     slipped(conv_net, "", "a mean over the batch", "leak", "convs/1", "batch", "first axis"),
     slipped(conv_net, "", "a wrong index", "unused", "convs/2", "stuck", "Use it"),
-    slipped(conv_net, "", "a variance in float16", "non_finite", "convs/1", "slower", "in float32"),
+    slipped(conv_net, "", "a variance in float16", "non_finite", "norm_0", "slower", "in float32"),
     slipped(conv_net, "", "a root of zero", "non_finite", "convs/1", "nan", "above 0"),
     edited(recurrent, "ReLU", {"core/linear_1/w": times(8)}, "exploding", "core"),
     edited(recurrent, "", {"middle/w": times(1e-5)}, SIZE),

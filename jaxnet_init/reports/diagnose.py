@@ -77,7 +77,7 @@ class _Examination:
         self._in_numpy = size <= _MOST_COPIED and on_host(*call.traced.arrays)
         stats, self._passes = self._run(call.arrays, is_focused=False)
         stats = stats or measured(self._survey, call.arrays, self._passes, np)
-        self._evidence, self._notes = stats._evidence(), list[str]()
+        self._evidence = stats._evidence()
         self._evidence.chance = fetch(self._passes.chance)
         self._excuse_fresh_statistics()
 
@@ -86,11 +86,12 @@ class _Examination:
         arrays = {path: self._call.arrays[indices[path]] for path in self._survey.params}
         values = jax.tree.map(np.asarray, arrays) if self._in_numpy else arrays
         more = [*weights.copies(evidence, values, self._passes.grads), *self._leaks()]
+        more += non_finite.hidden_overflow(self._call, evidence)
         faults = [
             non_finite.explained(each, self._call, evidence) for each in causes(evidence, more)
         ]
         found = findings(faults, self._call.rows_with(f.site for f in faults)) if faults else []
-        return Report(evidence.rows, evidence.tables, found, self._notes)
+        return Report(evidence.rows, evidence.tables, found, evidence.notes)
 
     def _run(self, arrays: list[jax.Array], *, is_focused: bool) -> tuple[Stats | None, Passes]:
         if not self._in_numpy:
@@ -105,9 +106,9 @@ class _Examination:
         values = fetch([self._call.arrays[self._survey.model.indices[path]] for path in paths])
         if all(np.isin(np.unique(each), (0, 1)).all() for each in values):
             self._evidence.judged = i
-            self._notes.append(
+            self._evidence.notes.append(
                 f"{self._survey.rows.layers[i].label} runs on statistics that have seen no data, "
-                "so sizes from there on were not judged. Run the model in training mode to judge them."
+                "so later sizes were not judged. Run the model in training mode to judge them."
             )
 
     def _leaks(self) -> Iterator[Fault]:

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from jaxnet_init.base.errors import listing
 from jaxnet_init.reports.faults import blocks, weights
 from jaxnet_init.reports.faults.evidence import Evidence, Fault
+from jaxnet_init.reports.faults.gradients import Gradients
 from jaxnet_init.reports.faults.signal import Signal
 from jaxnet_init.reports.rows import Index, Rows
 
@@ -27,19 +28,21 @@ class Finding(NamedTuple):
     source: str | None = None
 
 
-def causes(evidence: Evidence, more: Iterable[Fault] = ()) -> list[Fault]:
-    """In execution order. The backward pass is looked at once the forward pass is sound."""
+def causes(evidence: Evidence, more: Sequence[Fault] = ()) -> list[Fault]:
+    """In execution order, with `more` that the statistics do not show."""
     with np.errstate(all="ignore"):
         signal = Signal(evidence)
-        seen = [*signal.forward(), *blocks.faults(evidence)]
+        seen = [*(f for f in more if f.spoils), *signal.faults(), *blocks.faults(evidence)]
         forward = list(_independent([f for f in seen if f.row <= signal.first_broken]))
-        of_params = [*weights.faults(evidence), *more]
+        apart = [*weights.faults(evidence), *(f for f in more if not f.spoils)]
         broken = signal.non_finite_output()
-        backward = [] if forward or broken else signal.backward()
+        is_overflowing = broken or any(f.kind in ("exploding", "non_finite") for f in forward)
+        backward = [] if is_overflowing else Gradients(signal).faults(is_signal_sound=not forward)
     places: dict[object, Fault] = {}
-    for fault in (*of_params, *forward, *backward):
-        # One odd kernel may show in several ways, but a leak has nothing to do with its size.
-        places.setdefault((fault.path, fault.slice, fault.kind in ("leak", "rate")), fault)
+    for fault in (*apart, *forward, *backward):
+        # One odd kernel may show in several ways, but these have nothing to do with its size.
+        kind = fault.kind if fault.kind in ("leak", "non_finite", "rate") else ""
+        places.setdefault((fault.path, fault.slice, kind), fault)
     return [*sorted(places.values(), key=lambda fault: fault.row), *filter(None, [broken])]
 
 
@@ -56,9 +59,8 @@ def findings(faults: Sequence[Fault], rows: Rows) -> list[Finding]:
     """With their messages and lines."""
     alike = collections.defaultdict[object, list[Fault]](list)
     for fault in faults:
-        alike[
-            fault.kind, *(re.sub(r"[\d.e+-]*\d", "", t) for t in (fault.name, fault.said))
-        ].append(fault)
+        words = (re.sub(r"[\d.e+-]*\d", "", text) for text in (fault.name, fault.said))
+        alike[fault.kind, *words].append(fault)
     others = {group[0]: group[1:] for group in alike.values() if len(group) >= _MANY}
     told = {fault for group in others.values() for fault in group}
 

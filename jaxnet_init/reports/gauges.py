@@ -70,6 +70,10 @@ class Gauge(NamedTuple):
     factor: float = 1.0
     is_masked: bool = False
 
+    @property
+    def is_open(self) -> bool:
+        return all(is_open(dial.step) for dial in self.dials)
+
     def table_from(self, readings: Sequence[Array]) -> Array:
         """From its dials' numbers, (slices, columns). The steps of other loops are averaged."""
         loops = [call for call in self.op.calls if call.name == "scan"]
@@ -90,9 +94,7 @@ class Gauges:
         }
 
     def all(self, wiring: Wiring) -> list[Gauge]:
-        """Those that can be measured."""
-        found = (*self._streams(wiring), *self._attention(), *self._routers())
-        return [gauge for gauge in found if all(is_open(dial.step) for dial in gauge.dials)]
+        return [*self._streams(wiring), *self._attention(), *self._routers()]
 
     def _gauge(
         self, table: str, path: str, op: Op, dials: Sequence[Dial], paths: Sequence[str]

@@ -135,6 +135,7 @@ class Rows:
     Attributes:
         orders: by table, each row's position when all slices of a path lie together.
         unused: the paths of the parameters that reach no output.
+        unmeasured: those of the gauges that cannot be reached.
         one_class: the sites of softmaxes over one class. One in the loss has none.
         sources: by site, the user's line, if it is known.
     """
@@ -146,6 +147,7 @@ class Rows:
     orders: Mapping[str, Index]
     is_spec: bool = False
     unused: tuple[str, ...] = ()
+    unmeasured: tuple[str, ...] = ()
     one_class: tuple[int | None, ...] = ()
     sources: Mapping[int, str | None] = dataclasses.field(default_factory=dict, compare=False)
 

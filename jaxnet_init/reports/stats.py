@@ -100,7 +100,9 @@ class Stats:
     def report(self) -> Report:
         """Fetch the numbers and look for the faults that they show. Call this outside `jit`."""
         evidence = self._evidence()
-        return Report(self._rows, evidence.tables, findings(causes(evidence), self._rows), [])
+        return Report(
+            self._rows, evidence.tables, findings(causes(evidence), self._rows), evidence.notes
+        )
 
     @property
     def _tables(self) -> dict[str, dict[str, jax.Array]]:
@@ -108,7 +110,12 @@ class Stats:
 
     def _evidence(self) -> Evidence:
         self._check_single()
-        return Evidence(self._rows, *fetch((self._tables, self.input, self.loss)))
+        evidence = Evidence(self._rows, *fetch((self._tables, self.input, self.loss)))
+        if closed := self._rows.unmeasured:
+            evidence.notes.append(
+                f"In a cond or a while loop, these were not measured: {listing(closed)}."
+            )
+        return evidence
 
     def _check_single(self) -> None:
         if (shape := self.layers["mean"].shape)[:-1]:

@@ -70,7 +70,8 @@ class Survey:
         wiring, finder = reading.wiring(ends), Gauges(reading, self.layers, self.live)
         # A loop or a call ends with the last operation inside it.
         sites = {step: at for at, op in enumerate(self.ops) for step in (*op.calls, op)}
-        parts: list[FoundLayer | Gauge] = [*self.layers, *finder.all(wiring)]
+        gauges = finder.all(wiring)
+        parts: list[FoundLayer | Gauge] = [*self.layers, *(g for g in gauges if g.is_open)]
         parts.sort(
             key=lambda part: sites[part.op if isinstance(part, Gauge) else part.taps[0].step]
         )
@@ -81,6 +82,7 @@ class Survey:
         self.rows = copy.replace(
             lay_out(parts, sites, reading.signals, wiring, self.params),
             is_spec=is_spec,
+            unmeasured=tuple(gauge.path for gauge in gauges if not gauge.is_open),
             unused=tuple(self._unused()),
             one_class=(*(sites[s.first] for s in lone), *(None for s in in_loss if s.classes == 1)),
         )

@@ -224,7 +224,29 @@ def over_edges(p, x):
 
 @pytest.mark.parametrize(("fn", "x"), [(attend, X[0]), (over_steps, X), (over_edges, X[0])])
 def test_a_first_axis_of_steps_or_nodes_is_no_leak(fn, x):
-    assert jx.diagnose(fn, PARAMS, x).findings == []
+    report = jx.diagnose(fn, PARAMS, x)
+    assert report.findings == []
+    assert "taken for steps or nodes" in report.notes[0]
+
+
+def test_attention_that_cannot_be_reached_is_named():
+    def fn(p, x):
+        return jax.lax.cond(x.any(), block("by hand"), lambda p, x: x, p, x)
+
+    assert "were not measured: 'o', 'k'" in str(jx.diagnose(fn, PARAMS, X))
+
+
+def test_an_overflow_that_ends_as_zeros_in_one_slice_of_a_stack():
+    def step(x, kernel):
+        y = (x @ kernel).astype(jnp.float16)
+        return x + y / (y * y).max(-1, keepdims=True), None
+
+    def fn(kernels, x):
+        return jax.lax.scan(step, x, kernels)[0]
+
+    first = jx.diagnose(fn, np.stack([PARAMS["q"], 150 * PARAMS["k"], PARAMS["v"]]), X).findings
+    (found,) = (each for each in first if each.kind == "non_finite")
+    assert (found.slice, found.source) == ((1,), line_of(step, "return"))
 
 
 def test_a_leak_is_found_behind_a_branch_of_zeros():

@@ -17,8 +17,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("users_settings")]
 SENTENCES = [
     "The river rose during the night, and by morning the old bridge was under water. Nobody in "
     "the village had seen that before, and the school stayed closed for a week.",
-    "To make the bread, mix the flour with water and salt, and leave it for an hour. Then fold it a "
-    "few times, and bake it in a very hot oven until it is brown.",
+    "To make the bread, mix the flour with water and salt, and leave it for an hour. Then fold it "
+    "a few times, and bake it in a very hot oven until it is brown.",
 ]
 
 

@@ -50,6 +50,7 @@ class Evidence:
         input: the statistics of the input, if it has floats.
         loss, chance: the loss if there is one, and that of zero logits if that is known.
         judged: how many of the first rows have sizes that say something about training.
+        notes: what could not be judged.
     """
 
     rows: Rows
@@ -58,6 +59,7 @@ class Evidence:
     loss: float | None
     chance: float | None = None
     judged: float = math.inf
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def layers(self) -> Columns:

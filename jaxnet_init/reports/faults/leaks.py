@@ -39,9 +39,13 @@ def faults(
     reached, example, steps = reached.reshape(chosen.shape), chosen.any(1), chosen.any(0)
     others = np.broadcast_to(~example[:, None], chosen.shape)
     later = example[:, None] & (np.arange(len(steps)) > np.flatnonzero(steps)[-1])
-    if (reached & others).any() and (
-        causal or _is_batch(survey, focus, bool(reached[:, ~steps].any()))
-    ):
+    crosses = (reached & others).any()
+    if crosses and not (causal or _is_batch(survey, focus, bool(reached[:, ~steps].any()))):
+        evidence.notes.append(
+            "Entries along the input's first axis depend on each other, so they were taken for "
+            "steps or nodes. If they are examples, that is a leak."
+        )
+    elif crosses:
         said = "lets one example's output depend on other examples"
         remedy = "Keep the first axis for the batch: check the axes that it sums over or reshapes."
         yield _placed(evidence, survey, strays(others), 0, said, remedy)
@@ -83,7 +87,8 @@ def _placed(
     end = min((row.site for row in rows if row.site > start), default=len(survey.ops))
     following = min(last + 1, len(rows) - 1)
     for row in evidence.rows.gauges["attention"]:
-        if row.after == last + 1 and axis:
+        is_before = last >= 0 and not set(rows[last].params).isdisjoint(evidence.members(row))
+        if axis and (row.after == last + 1 or (row.after > last and is_before)):
             remedy = (
                 "Make its causal mask hide every later step, and its softmax run over the keys."
                 if row.is_masked

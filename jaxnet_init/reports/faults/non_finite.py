@@ -1,6 +1,7 @@
 """From a layer that shows a NaN or an overflow to the operation that made it."""
 
 import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -12,46 +13,63 @@ from jaxnet_init.graph.jaxprs import Walker, trace
 from jaxnet_init.reports.faults.evidence import Evidence, Fault, fault_at
 from jaxnet_init.reports.faults.operations import Culprit, Run
 from jaxnet_init.reports.passes import cotangent
+from jaxnet_init.reports.rows import Index
 from jaxnet_init.reports.survey import Surveyed
 
 
 def explained(fault: Fault, call: Surveyed, evidence: Evidence) -> Fault:
-    """The fault of that operation, if there is one, and else this fault as it is."""
-    culprit = None
-    if fault.kind == "non_finite" and not fault.is_own:
-        is_forward = not np.isfinite([*evidence.sizes, evidence.loss or 0]).all()
-        culprit, others = _search(_ends, call)
-        if not (culprit or is_forward):
-            culprit, others = _search(_gradients, call)
-        # A later layer may have hidden it from the outputs, as a ReLU hides a negative infinity.
-        culprit = culprit or next(iter(others), None)
-    elif fault.kind in ("dead", "vanishing", "collapsed") and _has_float16(call):
-        # An overflow may end as zeros, as it does in a norm.
-        culprit = next((each for each in _search(_ends, call)[1] if each.is_overflow), None)
-    return fault if culprit is None else _placed(fault, culprit, call, evidence)
+    """For a NaN that no parameter or input has, the fault of the operation that made it."""
+    if fault.kind != "non_finite" or fault.is_own:
+        return fault
+    found, others = _search(_ends, call)
+    is_backward = not found and np.isfinite([*evidence.sizes, evidence.loss or 0]).all()
+    if is_backward:
+        found, others = _search(_gradients, call)
+    # A later layer may have hidden it from the outputs, as a ReLU hides a negative infinity.
+    if (culprit := found or next(iter(others), None)) is None:
+        return fault
+    if is_backward:
+        site = _site_of(culprit, call)
+        culprit = culprit._replace(forward=culprit.op if site is None else call.ops[site])
+    return _placed(
+        culprit, fault.row, fault.remedy if fault.spoils else culprit.remedy, call, evidence
+    )
 
 
-def _has_float16(call: Surveyed) -> bool:
+def hidden_overflow(call: Surveyed, evidence: Evidence) -> Iterator[Fault]:
+    """An overflow of float16 may leave no trace but zeros, as it does in a norm."""
     made = (var for op in call.survey.live for var in op.outputs if var.is_inexact)
-    return any(var.aval.dtype == np.float16 for var in made)
+    if not (np.isfinite(evidence.sizes).all() and any(v.aval.dtype == np.float16 for v in made)):
+        return
+    # A mask may well overflow, towards negative infinity.
+    found = (c for c in _search(_ends, call)[1] if c.is_overflow and c.given > 0)
+    if (culprit := next(found, None)) and (site := _site_of(culprit, call)) is not None:
+        fault = _placed(
+            culprit, _row_after(site, culprit.steps, evidence), culprit.remedy, call, evidence
+        )
+        yield fault._replace(spoils=True, is_own=True)
+
+
+def _row_after(site: int, steps: Index, evidence: Evidence) -> int:
+    """The first row that ends once an operation has run, at these steps of the scans around it."""
+    rows = list(enumerate(evidence.rows.layers))
+    own = [
+        (i, row) for i, row in rows if row.slice and row.slice == steps[: len(row.slice)]
+    ] or rows
+    return next((i for i, row in own if row.site >= site), own[-1][0] + 1)
 
 
 def _search(function: PyTree, call: Surveyed) -> tuple[Culprit | None, list[Culprit]]:
-    """The culprit of the function's results, and all the others."""
-
-    def with_origin(culprit: Culprit) -> Culprit:
-        # JAX gives the operations of a derivative the traceback of the one that they come from.
-        traceback = culprit.op.eqn.source_info.traceback
-        origins = (op for op in call.ops if op.eqn.source_info.traceback is traceback)
-        return (
-            culprit._replace(forward=next(origins, culprit.op))
-            if function is _gradients
-            else culprit
-        )
-
+    """The culprit of the function's results, and all that there are."""
     graph, run = Walker().graph(trace(functools.partial(function, call), call.arrays)), Run()
-    found = run.blame_in(graph, call.arrays)
-    return found and with_origin(found), list(map(with_origin, run.culprits))
+    return run.blame_in(graph, call.arrays), run.culprits
+
+
+def _site_of(culprit: Culprit, call: Surveyed) -> int | None:
+    """JAX gives an operation's copies, and its derivative, the traceback that it has itself."""
+    traceback = culprit.op.eqn.source_info.traceback
+    sites = (at for at, op in enumerate(call.ops) if op.eqn.source_info.traceback is traceback)
+    return next(sites, None)
 
 
 def _ends(call: Surveyed, arrays: list[jax.Array]) -> list[jax.Array]:
@@ -76,11 +94,9 @@ def _gradients(call: Surveyed, arrays: list[jax.Array]) -> PyTree:
     )
 
 
-def _placed(fault: Fault, culprit: Culprit, call: Surveyed, evidence: Evidence) -> Fault:
-    """The operation lies in the row that shows it, or between that and the row before."""
-    rows, i = evidence.rows, fault.row
-    is_growth = fault.kind == "non_finite" and fault.spoils
-    said, remedy = f"is where {culprit}.", fault.remedy if is_growth else culprit.remedy
+def _placed(culprit: Culprit, i: int, remedy: str, call: Surveyed, evidence: Evidence) -> Fault:
+    """The operation lies in row `i`, or between that and the row before."""
+    rows, said = evidence.rows, f"is where {culprit}."
     lines = [call.rows_with().sources[row.site] for row in rows.layers[i : i + 1]]
     attention = next((row for row in rows.gauges["attention"] if row.after == i), None)
     if (culprit.forward or culprit.op).is_in_layer or culprit.source in lines or not i:

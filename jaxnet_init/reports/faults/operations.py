@@ -18,12 +18,14 @@ class Culprit(NamedTuple):
     """An operation, what it took at one entry, and what it gave there.
 
     Attributes:
+        steps: the step of each scan around it.
         forward: the operation whose derivative it is part of, if it is part of one.
     """
 
     op: Op
     taken: Sequence[complex]
     given: np.ndarray
+    steps: tuple[int, ...] = ()
     forward: Op | None = None
 
     @property
@@ -79,6 +81,7 @@ class Run:
     """Runs a graph. `culprits` has each operation that made a NaN or an infinity, in order."""
 
     culprits: list[Culprit] = dataclasses.field(default_factory=list)
+    _steps: list[int] = dataclasses.field(default_factory=list)
 
     def blame_in(self, graph: Graph, arrays: Sequence[jax.Array]) -> Culprit | None:
         """The first one whose NaN or infinity reaches an output."""
@@ -106,7 +109,7 @@ class Run:
             is_sound = not isinstance(array, jax.Array) or all_finite(array)
             if not is_sound and blame is None and (found := _culprit(op, arrays, array)):
                 blame = len(self.culprits)
-                self.culprits.append(found)
+                self.culprits.append(found._replace(steps=tuple(self._steps)))
             outputs.append(_Value(array, None if is_sound else blame))
         return outputs
 
@@ -116,7 +119,9 @@ class Run:
         for step in range(op.params["length"])[::order]:
             xs = [_Value(each.array[step], each.blame) for each in inputs[consts + carries :]]
             xs = [each if not all_finite(each.array) else _Value(each.array) for each in xs]
+            self._steps.append(step)
             outputs = self._graph(op.bodies[0], [*inputs[:consts], *carry, *xs])
+            self._steps.pop()
             carry, steps = outputs[:carries], [*steps, outputs[carries:]]
         ys = zip(*steps[::order], strict=True)
         return [*carry, *(_Value(jnp.stack([v.array for v in y]), _earliest(y)) for y in ys)]

@@ -1,11 +1,9 @@
-"""Signals and gradients that die, vanish, explode or are not finite.
+"""Signals that die, vanish, explode or are not finite.
 
 Only the main path has to carry a signal. A branch that is added to it may start at zero, and so may
 the last weight layer.
 """
 
-import collections
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -19,7 +17,6 @@ SMALLEST, LARGEST = 1e-3, 1e3  # root mean squares of an output
 _LEAST_VARIATION = 1e-3  # across the batch, as a share of the root mean square
 _MOST_DEAD_UNITS = 0.95
 _LEAST_PASSED = 0.02  # of the gradient, by an activation
-_SMALLEST_GRADIENT, _LARGEST_GRADIENT = 1e-4, 1e3  # relative to that at the last weight layer
 _HEAD_LAYERS = 5
 _JUMP = 300  # a kernel this far from its usual size is at fault, whatever came before
 
@@ -39,74 +36,63 @@ class Signal:
         self.first_broken = int(broken[0]) if len(broken) else len(self.rows)
         self.sound = self.rows[: int(min(self.first_broken, evidence.judged))]
 
-    def forward(self) -> Iterator[Fault]:
+    def faults(self) -> Iterator[Fault]:
         """The first fault of size, later ones that have causes of their own, and dead units."""
-        first, off = next(self._sizes(), None), {}
+        first, off = next(self._sizes(), None), dict[object, Fault]()
         for i, row in enumerate(self.sound):
             if row.branch not in off and (why := self._why_off(i)):
-                fault = self.evidence.at_layer("dead", i, f"{why}.", self._remedy(i))
+                fault = self.evidence.at_layer("dead", i, f"{why}.", self.remedy(i))
                 off[row.branch] = fault._replace(spoils=row.branch is None, is_own=self._is_own(i))
-        yield from (
-            fault
-            for fault in off.values()
-            if not first or fault.row < first.row or (fault.is_own and fault.row > first.row + 1)
-        )
-        if first is None or (None in off and off[None].row < first.row):
-            return
-        yield first._replace(spoils=True)
-        for i in range(first.row + 1, len(self.sound)) if first.is_own else ():
-            if (at := self.evidence.oddest(self.rows[i].factors)) is None or self.rows[i].branch:
+        for fault in off.values():
+            # An activation right after a fault of size only shows that again.
+            if not first or fault.row < first.row or (fault.is_own and fault.row > first.row + 1):
+                yield fault
+        if first and not (None in off and off[None].row < first.row):
+            yield first._replace(spoils=True)
+            yield from self._jumps(first.row + 1) if first.is_own else ()
+
+    def _jumps(self, start: int) -> Iterator[Fault]:
+        for i, row in enumerate(self.sound[start:], start):
+            if row.branch or (at := self.evidence.oddest(row.factors)) is None:
                 continue
-            gain = self.evidence.gains[at]
-            if gain > _JUMP or (0 < gain < 1 / _JUMP and not self.rows[i].is_last):
+            if (gain := self.evidence.gains[at]) > _JUMP or (
+                0 < gain < 1 / _JUMP and not row.is_last
+            ):
                 kind = "exploding" if gain > 1 else "vanishing"
                 said = f"has a parameter of {gain:.2g} times the usual size."
-                yield self.evidence.at_layer(kind, i, said, self._remedy(i))._replace(is_own=True)
+                yield self.evidence.at_layer(kind, i, said, self.remedy(i))._replace(is_own=True)
 
     def _sizes(self) -> Iterator[Fault]:
         way, can_vary = [-1], self.variation[-1] > 10 * _LEAST_VARIATION
-        norms = (
+        norms = [
             i for i, row in enumerate(self.rows) if issubclass(row.kind, Norm) and not row.branch
-        )
-        last_norm = max(norms, default=-1)
+        ]
+        # Before a norm, only a branch's size beside the others matters, unless it overflows.
+        last_norm = norms[-1] if norms and self.first_broken == len(self.rows) else -1
         for i, row in enumerate(self.sound):
             is_needed, rms = row.branch is None and not row.is_last, self.rms[i]
-            # Before a norm, only a branch's size beside the others matters.
-            if rms > LARGEST and not (
-                row.branch and i < last_norm and self.first_broken == len(self.rows)
-            ):
+            if rms > LARGEST and not (row.branch and i < last_norm):
                 # Branches feed the main path too, so each row is set against the largest before it.
                 peaks = np.roll(np.maximum.accumulate(np.roll(self.rms, 1)), -1)
-                yield self._drift("exploding", _sized(rms), list(range(-1, i + 1)), peaks)
+                yield self.drift("exploding", _sized(rms), list(range(-1, i + 1)), peaks)
             if is_needed and not rms:
-                remedy = self._remedy(i) if self.rms[-1] else remedies.for_input()
+                remedy = self.remedy(i) if self.rms[-1] else remedies.for_input()
                 yield self.evidence.at_layer("dead", i, "outputs only zeros.", remedy)
-            if is_needed and rms < SMALLEST and not (self._why_off(i) or self._is_small_head(i)):
-                yield self._drift("vanishing", _sized(rms), [*way, i], 1 / self.rms)
-            if (
-                is_needed
-                and can_vary
-                and row.batch > 1
-                and self.variation[i] < _LEAST_VARIATION
-                and not self._why_off(i)
-            ):
+            is_needed = is_needed and not self._why_off(i)
+            if is_needed and rms < SMALLEST and not self._is_small_head(i):
+                yield self.drift("vanishing", _sized(rms), [*way, i], 1 / self.rms)
+            if is_needed and can_vary and row.batch > 1 and self.variation[i] < _LEAST_VARIATION:
                 said = f"gives all examples one output, to {self.variation[i]:.1g} of its size"
-                yield self._drift("collapsed", said, [*way, i], 1 / self.variation)
+                yield self.drift("collapsed", said, [*way, i], 1 / self.variation)
             if row.branch is None:
                 way.append(i)
 
     def _is_small_head(self, i: int) -> bool:
         """Whether the signal only shrinks in the last few layers, as in a detection head."""
         last = [j for j, row in enumerate(self.rows) if row.has_weights][-_HEAD_LAYERS - 1 :]
-        gains = self.evidence.gains[[at for j in last for at in self.rows[j].factors]]
-        return (
-            i > last[0]
-            and self.rms[last[0]] > 0.1
-            and self.rms[i] > SMALLEST / 10
-            and min(gains, default=0) > 0.1
-            if last
-            else False
-        )
+        if not last or i <= last[0] or self.rms[last[0]] < 0.1 or self.rms[i] < SMALLEST / 10:
+            return False
+        return all(self.evidence.gains[at] > 0.1 for j in last for at in self.rows[j].factors)
 
     def _why_off(self, i: int) -> str | None:
         """For an activation that its input has driven out of its working range."""
@@ -154,66 +140,7 @@ class Signal:
             return fault._replace(remedy=remedy, spoils=True)
         return fault._replace(remedy=remedies.ASK_DIAGNOSE)
 
-    def backward(self) -> list[Fault]:
-        """The first fault of the backward pass, or else every branch that cannot learn."""
-        trained = [i for i, row in enumerate(self.rows) if row.is_trained]
-        if not trained:
-            return []
-        is_judged = self.evidence.judged >= len(self.rows)
-        drifts = self._drifting_gradient(trained[0]) if is_judged else ()
-        first = next(itertools.chain(self._from_loss(), drifts, self._non_finite(trained[0])), None)
-        return [first] if first else list(self._stuck())
-
-    def _from_loss(self) -> Iterator[Fault]:
-        if not np.isfinite([self.grad[-1], self.evidence.loss or 0]).all():
-            said = "gets NaN or infinity from the loss, or from what lies before that."
-            fault = self.evidence.at_layer(
-                "non_finite", len(self.rows) - 1, said, remedies.ASK_DIAGNOSE
-            )
-            yield fault._replace(row=len(self.rows))
-
-    def _non_finite(self, first_trained: int) -> Iterator[Fault]:
-        grads = self.params["grad_mean_abs"]
-        for i in range(len(self.rows) - 1, first_trained - 1, -1):
-            upstream = self.grad[i - 1] if i > first_trained else 0
-            if not np.isfinite([upstream, *grads[list(self.rows[i].params)]]).all():
-                said = "passes back NaN or infinity."
-                yield self.evidence.at_layer("non_finite", i, said, remedies.ASK_DIAGNOSE)
-
-    def _stuck(self) -> Iterator[Fault]:
-        branches = collections.defaultdict(list)
-        for i, row in enumerate(self.rows):
-            branches[row.branch].append(i)
-        for group in (branches | {None: list(range(len(self.rows)))}).values():
-            # A bias at the end always moves, but it wakes nothing before it.
-            factors = [position for i in group for position in self.rows[i].factors]
-            if factors and self.grad[group[-1]] and not self.params["grad_mean_abs"][factors].any():
-                i = next((i for i in group if not self.rms[i]), group[-1])
-                said = "keeps every weight around it from getting a gradient."
-                yield self.evidence.at_layer("dead", i, said, self._remedy(i))
-
-    def _drifting_gradient(self, first_trained: int) -> Iterator[Fault]:
-        # The change of the loss for a relative change of an output, which no rescaling alters.
-        effect = self.grad * np.sqrt([row.size for row in self.rows]) * self.rms[:-1]
-        # Of several heads, one that the loss reads.
-        heads = [i for i, row in enumerate(self.rows) if row.has_weights and self.grad[i]]
-        head = max(heads, default=len(self.rows) - 1)
-        before = [i for i in range(head - 1, first_trained - 1, -1) if self.rms[i]]
-        nearest = next((i for i in before if effect[i] > 0), None)
-        if nearest is None:  # behind a head of zeros, nothing can be said yet
-            return
-        # Either may mislead: a head that is mostly bias, or a branch that starts small.
-        low, high = sorted(effect[[nearest, head if effect[head] else nearest]])
-        way = [nearest]
-        for i in (i for i in before if i < nearest):
-            is_main = self.rows[i].branch is None
-            if _LARGEST_GRADIENT < (ratio := effect[i] / high) < math.inf:
-                yield self._drift("exploding", _passes(ratio), [*way, i], effect / high, True)
-            if is_main and (ratio := effect[i] / low) < _SMALLEST_GRADIENT:
-                yield self._drift("vanishing", _passes(ratio), [*way, i], low / effect, True)
-            way += [i] * is_main
-
-    def _drift(
+    def drift(
         self, kind: str, said: str, way: list[int], level: np.ndarray, is_backward: bool = False
     ) -> Fault:
         """Blame one layer on the way if it did most of the rise in `level`, and else them all."""
@@ -232,7 +159,7 @@ class Signal:
             return self.evidence.at_layer(kind, shown, said, remedies.for_input())
         if culprit != shown:
             said = f"is the main reason why {self.rows[shown].label} {said}"
-        fault = self.evidence.at_layer(kind, culprit, f"{said}.", self._remedy(culprit))
+        fault = self.evidence.at_layer(kind, culprit, f"{said}.", self.remedy(culprit))
         return fault._replace(is_own=self._is_own(culprit))
 
     def _cause(self, i: int) -> int:
@@ -244,7 +171,8 @@ class Signal:
     def _is_own(self, i: int) -> bool:
         return (j := self._cause(i)) >= 0 and self.evidence.oddest(self.rows[j].params) is not None
 
-    def _remedy(self, shown: int) -> str:
+    def remedy(self, shown: int) -> str:
+        """For a fault that one layer shows."""
         if (i := self._cause(shown)) < 0:
             return remedies.for_input()
         row = self.rows[i]
@@ -260,10 +188,6 @@ class Signal:
         return remedies.for_layer(
             row, self.say.lsuv if self.variation[i] > 0 and not is_set else None
         )
-
-
-def _passes(ratio: float) -> str:
-    return f"passes back a gradient {ratio:.2g} times that near the output"
 
 
 def _sized(rms: float) -> str:
