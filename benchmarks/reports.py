@@ -34,9 +34,8 @@ def diagnose() -> None:
 def _multiples(title: str, costs: dict[str, float], limit: float) -> None:
     spec, function, step = costs.values()
     met = verdict(max(spec, function) <= limit * step)
-    print(
-        f"  {title:<14}spec {spec / step:.2f}×, function {function / step:.2f}×   limit {limit}×: {met}"
-    )
+    ratios = f"spec {spec / step:.2f}×, function {function / step:.2f}×"
+    print(f"  {title:<14}{ratios}   limit {limit}×: {met}")
 
 
 def layer_stats() -> None:

@@ -75,23 +75,25 @@ class _Examination:
         size = sum(row.size for row in self._survey.rows.layers)
         # In NumPy if it can be, since compiling the statistics would take longer than the passes.
         self._in_numpy = size <= _MOST_COPIED and on_host(*call.traced.arrays)
-        stats, self._passes = self._run(call.arrays, is_focused=False)
-        stats = stats or measured(self._survey, call.arrays, self._passes, np)
-        self._evidence = stats._evidence()
-        self._evidence.chance = fetch(self._passes.chance)
-        self._excuse_fresh_statistics()
 
     def report(self) -> Report:
-        evidence, indices = self._evidence, self._survey.model.indices
-        arrays = {path: self._call.arrays[indices[path]] for path in self._survey.params}
-        values = jax.tree.map(np.asarray, arrays) if self._in_numpy else arrays
-        more = [*weights.copies(evidence, values, self._passes.grads), *self._leaks()]
-        more += non_finite.hidden_overflow(self._call, evidence)
-        faults = [
-            non_finite.explained(each, self._call, evidence) for each in causes(evidence, more)
-        ]
+        more = self._measure()
+        evidence = self._evidence
+        more += [*self._leaks(), *non_finite.hidden_overflow(self._call, evidence)]
+        faults = [non_finite.explained(f, self._call, evidence) for f in causes(evidence, more)]
         found = findings(faults, self._call.rows_with(f.site for f in faults)) if faults else []
         return Report(evidence.rows, evidence.tables, found, evidence.notes)
+
+    def _measure(self) -> list[Fault]:
+        """Take the statistics, and look for copies. The passes' arrays are freed after that."""
+        survey, arrays = self._survey, self._call.arrays
+        stats, passes = self._run(arrays, is_focused=False)
+        self._evidence = (stats or measured(survey, arrays, passes, np))._evidence()
+        self._evidence.chance = fetch(passes.chance)
+        self._excuse_fresh_statistics()
+        values: PyTree = {path: arrays[survey.model.indices[path]] for path in survey.params}
+        values = jax.tree.map(np.asarray, values) if self._in_numpy else values
+        return list(weights.copies(self._evidence, values, passes.grads))
 
     def _run(self, arrays: list[jax.Array], *, is_focused: bool) -> tuple[Stats | None, Passes]:
         if not self._in_numpy:

@@ -53,17 +53,13 @@ class Focus:
         chosen[len(chosen) // 2, [0, chosen.shape[1] // 2 * (chosen.shape[1] > 2)]] = True
         return chosen
 
-    def cotangent(self, y: jax.Array) -> jax.Array:
-        """What is pulled back from one of the `outputs`."""
+    def cotangent(self, y: jax.Array, is_focused: jax.Array) -> jax.Array:
+        """What is pulled back from one of the `outputs`. It is zeros unless `is_focused`."""
         chosen = self.chosen if self.has_steps(y.shape) else self.chosen.any(1)
-        rest = (1,) * chosen.ndim + y.shape[chosen.ndim :]
-        noise = (
-            np.random.default_rng(0)
-            .standard_normal(rest[-1:])
-            .reshape((1,) * (y.ndim - 1) + rest[-1:])
-        )
-        mask = chosen.reshape(chosen.shape + (1,) * (y.ndim - chosen.ndim))
-        return jnp.zeros_like(y) + jnp.asarray(mask, y.dtype) * jnp.asarray(noise, y.dtype)
+        rest = y.shape[chosen.ndim :]
+        mask = jnp.expand_dims(jnp.where(is_focused, chosen, False), range(chosen.ndim, y.ndim))
+        noise = np.random.default_rng(0).standard_normal((1,) * (y.ndim - 1) + (rest[-1:] or (1,)))
+        return jnp.where(mask, jnp.asarray(noise, y.dtype), jnp.zeros_like(y))
 
     def reached(self, grad: jax.Array) -> jax.Array:
         """From the entry's gradient, whether each example and step has any."""

@@ -158,13 +158,16 @@ def both_passes(
     pulled = [jnp.ones_like(ends[0])] if survey.loss else [cotangent(*e) for e in enumerate(ends)]
     if focus:
         pulled = [jnp.where(is_focused, jnp.zeros_like(each), each) for each in pulled]
-        focused = [jnp.where(is_focused, focus.cotangent(y), jnp.zeros_like(y)) for y in focused]
+        focused = [focus.cotangent(y, is_focused) for y in focused]
     grads, sizes, at_entry = pull_back((pulled, focused))
     grads |= {path: jnp.zeros_like(a) for path, a in params.items() if path not in trained}
     tapped = [each._replace(grad=size) for each, size in zip(seen, sizes, strict=False)]
     passes = Passes(loss, grads, state, tapped, seen[len(taps) :], _input_mask(survey, arrays))
     if is_focused is not None and survey.is_cross_entropy:
-        blank = [jnp.zeros_like(y) if i in survey.counted else y for i, y in enumerate(results)]
+        # Zeros that XLA could see, it would spend seconds on folding.
+        blank = [
+            jnp.where(is_focused, y, 0) if i in survey.counted else y for i, y in enumerate(results)
+        ]
         passes = passes._replace(chance=loss_of(blank)[0])
     return passes._replace(reached=focus.reached(at_entry)) if focus else passes
 
