@@ -74,18 +74,19 @@ def _looks_up(tap: Tap, ids: Var) -> bool:
 
 
 def _batch_sums(survey: Survey, batch: Shape) -> Iterator[Op]:
-    """The sums over the batch that give a norm one number for each feature."""
+    """The sums over the batch that give each feature a variance, its mean, or a running average."""
 
     def per_feature(var: Var) -> bool:
         return sum(size > 1 for size in var.shape) == 1
 
-    for root in (op for op in survey.live if op.name in ROOTS):
-        if survey.model.origin(root.inputs[0]) != Origin.DATA or not per_feature(root.inputs[0]):
+    roots = [op.inputs[0] for op in survey.live if op.name in ROOTS]
+    for statistic in filter(per_feature, (*roots, *survey.model.graph.outputs)):
+        if survey.model.origin(statistic) != Origin.DATA:
             continue
-        variances = list(_sums_behind(root.inputs[0]))
-        squared = (var.source for op in variances for var in made_from(op.inputs[0], _SQUARES))
+        sums = list(_sums_behind(statistic))
+        squared = (var.source for op in sums for var in made_from(op.inputs[0], _SQUARES))
         shifts = (op.inputs[1] for op in squared if op and op.name == "sub")
-        for op in (*variances, *(mean for shift in shifts for mean in _sums_behind(shift))):
+        for op in (*sums, *(mean for shift in shifts for mean in _sums_behind(shift))):
             summed = [op.inputs[0].shape[axis : axis + 1] for axis in op.params["axes"]]
             if (0 in op.params["axes"] or batch in summed) and per_feature(op.outputs[0]):
                 yield op

@@ -53,7 +53,7 @@ class History:
     >>> net, x = jx.Sequential(jx.Dense(4, 4), jx.Dense(4, 4)), jnp.ones((2, 4))
     >>> params, kept = jx.init(net, jax.random.key(0)), []
     >>> for step in range(8):
-    ...     params["dense_1"]["kernel"] *= 10 if step > 3 else 1
+    ...     params["dense_1"]["kernel"] *= 100 if step > 3 else 1
     ...     kept.append(jx.layer_stats(net, params, x))
     >>> jx.History(kept).divergence[:2]
     (4, 'dense_1')
@@ -86,7 +86,10 @@ class History:
             for number, row in enumerate(series.rows):
                 if found and (row.path, row.slice, series.measure) == found[1:4]:
                     (line,) = panel.plot(self.steps, values[:, number], color="C3")
-                    legend = panel.legend([line], [tables.printable(row.label)])
+                    name = tables.printable(row.label)
+                    legend = figure.legend(
+                        [line], [name], loc="outside lower center", frameon=False
+                    )
                     legend.get_texts()[0].set_parse_math(False)
             panel.set(title=series.measure, yscale="log" if (values > 0).any() else "linear")
         for panel in axes[0]:

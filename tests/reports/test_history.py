@@ -79,7 +79,7 @@ def test_the_first_layer_with_a_nan_and_its_step(key):
     run = jx.History(kept, steps=[0, 10, 20])
     assert run.divergence[:4] == (20, "stack", (1,), "mean_abs")
     assert "test_history.py" in str(run)
-    assert run.plot().axes[0].get_legend().get_texts()[0].get_text() == "stack[1]"
+    assert run.plot().legends[0].get_texts()[0].get_text() == "stack[1]"
     assert str(jx.History(kept[:2])) == "No divergence in 2 recorded steps."
     pyplot.close()
 
