@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
@@ -13,6 +12,7 @@ from jaxnet_init.base.lines import is_users
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.outline import walk
 from jaxnet_init.core.spec import Layer, Wrapper
+from jaxnet_init.core.wiring import Wiring
 from jaxnet_init.graph.jaxprs import Graph, Op, Var, Walker, every_op, live_ops, needed, trace
 from jaxnet_init.graph.layers import FoundLayer, find_layers
 from jaxnet_init.graph.model import Origin
@@ -21,7 +21,7 @@ from jaxnet_init.graph.reading import Reading
 from jaxnet_init.graph.softmaxes import Flow
 from jaxnet_init.graph.sources import source_of
 from jaxnet_init.graph.traced import Signature, Traced
-from jaxnet_init.graph.uses import ROOTS
+from jaxnet_init.graph.uses import ROOTS, Uses
 from jaxnet_init.reports.gauges import Gauge, Gauges
 from jaxnet_init.reports.rows import ParamFacts, Rows, lay_out
 
@@ -67,38 +67,39 @@ class Survey:
         self.input = next((i for i in signature.data if graph.inputs[i].is_inexact), None)
         ends = [graph.outputs[index] for index in self.counted]
         self.ops, self.live = list(every_op(graph)), list(live_ops(graph._replace(outputs=ends)))
-        wiring, finder = reading.wiring(ends), Gauges(reading, self.layers, self.live)
         # A loop or a call ends with the last operation inside it.
-        sites = {step: at for at, op in enumerate(self.ops) for step in (*op.calls, op)}
-        gauges = finder.all(wiring)
-        parts: list[FoundLayer | Gauge] = [*self.layers, *(g for g in gauges if g.is_open)]
-        parts.sort(
-            key=lambda part: sites[part.op if isinstance(part, Gauge) else part.taps[0].step]
-        )
-        self.gauges = [part for part in parts if isinstance(part, Gauge)]
+        self._sites = {step: at for at, op in enumerate(self.ops) for step in (*op.calls, op)}
         in_loss = list(Flow(steps := list(every_op(of_loss))).softmaxes())
         self.is_cross_entropy = bool(in_loss) or any(op.name == "log1p" for op in steps)
+        self.gauges, rows = self._lay_out(reading, reading.wiring(ends))
+        one_class = (*rows.one_class, *(None for each in in_loss if each.classes == 1))
+        self.rows = copy.replace(rows, is_spec=is_spec, one_class=one_class)
+        self.running = self._first_running(reading.uses)
+
+    def _lay_out(self, reading: Reading, wiring: Wiring) -> tuple[list[Gauge], Rows]:
+        def site(part: FoundLayer | Gauge) -> int:
+            return self._sites[part.op if isinstance(part, Gauge) else part.taps[0].step]
+
+        finder = Gauges(reading, self.layers, self.live)
+        gauges = sorted(finder.all(wiring), key=site)
+        measured = [gauge for gauge in gauges if gauge.is_open]
+        parts: list[FoundLayer | Gauge] = [*self.layers, *measured]
+        parts.sort(key=site)
         lone = [s for s, attention in finder.softmaxes.items() if s.classes == 1 and not attention]
-        self.rows = copy.replace(
-            lay_out(parts, sites, reading.signals, wiring, self.params),
-            is_spec=is_spec,
-            unmeasured=tuple(gauge.path for gauge in gauges if not gauge.is_open),
+        return measured, copy.replace(
+            lay_out(parts, self._sites, reading.signals, wiring, self.params),
             unused=tuple(self._unused()),
-            one_class=(*(sites[s.first] for s in lone), *(None for s in in_loss if s.classes == 1)),
+            unmeasured=tuple(gauge.path for gauge in gauges if not gauge.is_open),
+            one_class=tuple(self._sites[softmax.first] for softmax in lone),
         )
 
-        live = set(self.live)
-        kept = [
-            u for u in reading.uses if u.op in live and reading.uses.role(u.path) == "statistic"
-        ]
-        read = [use for use in kept if use.op.name in ("sub", *ROOTS)]
-        first = min((sites[use.op] for use in read), default=math.inf)
-        row = next((i for i, row in enumerate(self.rows.layers) if row.site >= first), None)
-        self.running = (
-            None
-            if row is None
-            else (row, [u.path for u in read if sites[u.op] <= self.rows.layers[row].site])
-        )
+    def _first_running(self, uses: Uses) -> tuple[int, list[str]] | None:
+        live = {op for op in self.live if op.name in ("sub", *ROOTS)}
+        read = [use for use in uses if use.op in live and uses.role(use.path) == "statistic"]
+        for i, row in enumerate(self.rows.layers if read else ()):
+            if paths := [use.path for use in read if self._sites[use.op] <= row.site]:
+                return i, paths
+        return None
 
     def _unused(self) -> list[str]:
         taken = _taken(self.model.graph._replace(outputs=self.model.outputs))

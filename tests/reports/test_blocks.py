@@ -222,7 +222,13 @@ def over_edges(p, x):
     return (gathered + x @ p["k"]) @ p["v"] @ p["o"]
 
 
-@pytest.mark.parametrize(("fn", "x"), [(attend, X[0]), (over_steps, X), (over_edges, X[0])])
+def over_tokens(p, x):
+    return ((x @ p["q"]).T @ p["k"][:6, :6]).T @ p["v"] @ p["o"]
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"), [(attend, X[0]), (over_steps, X), (over_edges, X[0]), (over_tokens, X[0])]
+)
 def test_a_first_axis_of_steps_or_nodes_is_no_leak(fn, x):
     report = jx.diagnose(fn, PARAMS, x)
     assert report.findings == []
@@ -233,7 +239,7 @@ def test_attention_that_cannot_be_reached_is_named():
     def fn(p, x):
         return jax.lax.cond(x.any(), block("by hand"), lambda p, x: x, p, x)
 
-    assert "were not measured: 'o', 'k'" in str(jx.diagnose(fn, PARAMS, X))
+    assert "were not measured: 'k', 'o'" in str(jx.diagnose(fn, PARAMS, X))
 
 
 def test_an_overflow_that_ends_as_zeros_in_one_slice_of_a_stack():

@@ -69,9 +69,17 @@ def _is_batch(survey: Survey, focus: Focus, crosses_second_axis: bool) -> bool:
 def _joins_signals(op: Op, survey: Survey) -> bool:
     origins = [survey.model.origin(var) for var in op.inputs]
     if op.name == "dot_general":
-        return Origin.PARAMETERS not in origins
+        return Origin.PARAMETERS not in origins or _weights_first_axis(op, origins, survey)
     is_unbatched = op.name == "conv_general_dilated" and op.inputs[0].shape[0] == 1
     return is_unbatched or (op.name in ("scan", "scatter-add") and not _has_rows(op, survey))
+
+
+def _weights_first_axis(product: Op, origins: list[Origin], survey: Survey) -> bool:
+    """As a layer that mixes tokens does. No kernel has a row for each example."""
+    side, length = 1 - origins.index(Origin.PARAMETERS), survey.model.data[0].shape[0]
+    x, summed = product.inputs[side], product.params["dimension_numbers"][0][side]
+    is_moved = x.source is not None and x.source.name == "transpose"
+    return any(x.shape[axis] == length and (is_moved or not axis) for axis in summed)
 
 
 def _has_rows(op: Op, survey: Survey) -> bool:
