@@ -19,7 +19,8 @@ test-slow: $(VENV)/has-test
 	$(PYTEST) -m slow
 
 test-all: export REQUIRE_PEERS = 1
-test-all: peers test test-slow
+test-all: peers $(VENV)/has-test
+	$(PYTEST)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

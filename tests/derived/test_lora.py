@@ -15,7 +15,7 @@ from jaxnet_init.graph.jaxprs import Walker, every_op, needed
 from tests import models
 from tests.support import by_path, cpu_mesh, normals, run
 
-pytestmark = pytest.mark.usefixtures("users_settings")
+pytestmark = pytest.mark.usefixtures("users_settings", "quick_compiles")
 X, KEY = normals(2, 5, 12), jax.random.key(0)
 
 

@@ -18,7 +18,7 @@ from examples.gpt import gpt
 from examples.smollm2 import Llama
 from tests.support import by_path, cpu_mesh, normals, peer
 
-pytestmark = pytest.mark.usefixtures("users_settings")
+pytestmark = pytest.mark.usefixtures("users_settings", "quick_compiles")
 KEY, X, IDS = jax.random.key(0), normals(4, 8), np.arange(12).reshape(2, 6)
 
 
