@@ -19,8 +19,7 @@ test-slow: $(VENV)/has-test
 	$(PYTEST) -m slow
 
 test-all: export REQUIRE_PEERS = 1
-test-all: peers $(VENV)/has-test
-	$(PYTEST)
+test-all: peers test test-slow
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

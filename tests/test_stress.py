@@ -70,6 +70,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_a_setting_changes_no_result(name, expected):
     x, keys = jnp.asarray(X), [jax.random.key(0) for _ in range(9)]
     with SETTINGS[name]():
@@ -82,6 +83,7 @@ def test_legacy_keys(expected):
 
 
 @pytest.mark.parametrize(("impl", "partitionable"), [("rbg", True), ("threefry2x32", False)])
+@pytest.mark.slow
 def test_other_generators_give_jaxs_numbers(impl, partitionable):
     with jax.threefry_partitionable(partitionable):
         key = jax.random.key(0, impl=impl)

@@ -15,7 +15,7 @@ from jaxnet_init.graph.jaxprs import Walker, every_op, needed
 from tests import models
 from tests.support import by_path, cpu_mesh, normals, run
 
-pytestmark = pytest.mark.usefixtures("users_settings", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("users_settings")
 X, KEY = normals(2, 5, 12), jax.random.key(0)
 
 
@@ -87,6 +87,7 @@ def moved(spec, params):
     "options", [{}, {"dora": True, "init": "pissa", "alpha": 5}], ids=["plain", "dora"]
 )
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_it_starts_as_the_base_and_trains_as_the_merged_kernels(name, options):
     base = EVERY[name]()
     spec = jx.LoRA(base, 2, where="*kernel" if name != "Equinox" else "weight", **options)
@@ -167,6 +168,7 @@ def test_saved_parameters_load_as_they_are_and_a_base_alone_is_split():
 
 
 @pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.slow
 def test_only_the_adapters_are_trained_in_any_library(name):
     spec = jx.LoRA(models.model(name).adopted(), 1)
     params, tx, x = jx.init(spec, KEY), jx.optimizer(spec, optax.adamw(0.1)), normals(2, 6, 4)

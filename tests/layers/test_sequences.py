@@ -104,6 +104,7 @@ def test_recurrent_layers_are_pytorchs(spec, options):
 
 
 @pytest.mark.parametrize("kind", [jx.RNN, jx.LSTM, jx.GRU])
+@pytest.mark.slow
 def test_recurrent_derivatives_in_both_modes_and_to_second_order(key, x64, kind):
     spec, mask = kind(8, 2), X[..., 0] > -0.5
     params = jx.init(spec, key, dtype=np.float64)

@@ -44,6 +44,7 @@ def test_conv_is_flaxs(geometry, groups):
 
 
 @given(geometries())
+@pytest.mark.slow
 def test_conv_transpose_is_flaxs(geometry):
     sizes, strides, dilation, padding, x = geometry
     spec = jx.ConvTranspose(4, 2, sizes, strides=strides, padding=padding, dilation=dilation)
@@ -149,6 +150,7 @@ def test_bad_input(key, layer, shape, message):
     dilation=st.integers(1, 2),
     length=st.sampled_from([2, 5]),
 )
+@pytest.mark.slow
 def test_every_route_is_xlas_convolution(kind, window, outputs, length, **options):
     spec, x = kind(4, outputs, window, **options), normals(2, *[length] * len(window), 4)
     params = jx.init(spec, jax.random.key(0))

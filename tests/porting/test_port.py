@@ -19,7 +19,7 @@ from tests.porting.ported import adopt_linen, adopt_nnx, assert_same, ids, outpu
 from tests.support import normals, peer, run_python
 
 torch, transformers = peer("torch"), peer("transformers")
-pytestmark = pytest.mark.usefixtures("users_settings")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("users_settings")]
 
 IDS = ids(2, 7)
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}

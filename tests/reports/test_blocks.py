@@ -322,6 +322,7 @@ def test_a_remedy_is_never_what_the_model_has(key):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_a_sharded_model_gets_the_same_report_and_is_not_gathered(key, axis_type, monkeypatch):
     net = jx.Sequential(transformer(), jx.Dense(5, 64), jx.Dense(64, 64, name="wide"))
     params, x, fetched = jx.init(net, key), normals(8, 6, 16), []

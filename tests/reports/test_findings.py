@@ -60,6 +60,7 @@ def test_a_healthy_network_is_not_flagged(name):
     assert [findings(*HEALTHY[name], seed) for seed in SEEDS] == [[]] * len(SEEDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_fault_is_found_and_its_remedy_clears_it(name):
     plan, kind, path = FAULTY[name]

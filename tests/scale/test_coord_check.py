@@ -11,7 +11,7 @@ from examples.training import cross_entropy
 from tests.scale.test_mup import Transformer, linen
 from tests.support import normals
 
-pytestmark = pytest.mark.usefixtures("users_settings")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("users_settings")]
 X, WIDTHS = normals(16, 8), [64, 256, 1024]
 IDS = np.random.default_rng(0).integers(20, size=(4, 9))
 

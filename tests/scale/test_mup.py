@@ -18,7 +18,7 @@ from examples.gpt import gpt
 from examples.smollm2 import Llama
 from tests.support import by_path, cpu_mesh, normals, peer
 
-pytestmark = pytest.mark.usefixtures("users_settings", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("users_settings")
 KEY, X, IDS = jax.random.key(0), normals(4, 8), np.arange(12).reshape(2, 6)
 
 
@@ -72,6 +72,7 @@ def multipliers(spec):
 
 
 @pytest.mark.parametrize("name", MLPS)
+@pytest.mark.slow
 def test_the_papers_table_at_four_times_the_width(name):
     wide, base = MLPS[name](512), MLPS[name](128)
     np.testing.assert_allclose(
@@ -206,6 +207,7 @@ def test_multipliers_are_folded_into_the_right_parameters(kind, sizes, expected)
     assert short(multipliers(grown(kind, **sizes))) == expected
 
 
+@pytest.mark.slow
 def test_a_fused_projection_scales_the_logits_and_nothing_else():
     model, spec = Transformer(64, kind="fused"), grown("fused", width=64)
     params, factors = by_path(model.init(KEY, IDS)), multipliers(spec)
@@ -397,6 +399,7 @@ def test_muons_axes():
 
 
 @pytest.mark.parametrize("kind", ["scanned", "tied"])
+@pytest.mark.slow
 def test_muon_makes_each_hidden_matrix_orthogonal(kind):
     variables = Transformer(kind=kind).init(KEY, IDS)
     spec, params = linen(Transformer(kind=kind)), variables["params"]

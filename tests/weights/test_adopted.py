@@ -16,7 +16,7 @@ from tests.porting.ported import adopt_linen, adopt_nnx, assert_same, output_of
 from tests.support import normals, peer
 
 torch = peer("torch")
-pytestmark = pytest.mark.usefixtures("users_settings", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("users_settings")
 layers, X = torch.nn, normals(2, 5, 8)
 
 
