@@ -83,6 +83,19 @@ class Call:
     def params(self) -> Mapping[str, Any]:
         return self.eqn.params
 
+    @property
+    def scans(self) -> list[Op]:
+        """The scans around it, outermost first."""
+        return [call for call in self.calls if isinstance(call, Op) and call.name == "scan"]
+
+    @property
+    def closed_by(self) -> Call | None:
+        """The outermost call around it that a run cannot enter, or not with its derivative kept."""
+        for call in self.calls:
+            if call.name in OWN_DERIVATIVE or (isinstance(call, Op) and call.name != "scan"):
+                return call
+        return None
+
     def bind(self, *args: jax.Array, **changes: object) -> list[jax.Array]:
         """Run it in JAX, with any changes to its parameters."""
         primitive = self.eqn.primitive
@@ -218,6 +231,11 @@ def needed(ops: Sequence[Op], outputs: Iterable[Var], known: Container[Var] = ()
             wanted.update(var for var in op.inputs if var not in known)
             found.append(op)
     return found[::-1]
+
+
+def sites_of(ops: Iterable[Op]) -> dict[Call, int]:
+    """Each operation's place among these. A loop or a call ends with the last one inside it."""
+    return {step: at for at, op in enumerate(ops) for step in (*op.calls, op)}
 
 
 def live_ops(graph: Graph) -> Iterator[Op]:

@@ -11,7 +11,7 @@ from jaxnet_init.base.types import Shape
 from jaxnet_init.core import marks
 from jaxnet_init.core.param import WEIGHT_ROLES
 from jaxnet_init.core.paths import join
-from jaxnet_init.graph.jaxprs import OWN_DERIVATIVE, Call, Op, Var, every_op
+from jaxnet_init.graph.jaxprs import Call, Op, Var, every_op, sites_of
 from jaxnet_init.graph.model import Model, Origin
 from jaxnet_init.graph.products import Use
 from jaxnet_init.graph.table import layer_like
@@ -41,7 +41,7 @@ class Tap(NamedTuple):
     @property
     def loops(self) -> list[Op]:
         """The scans around it, outermost first."""
-        return [call for call in self.step.calls if isinstance(call, Op) and call.name == "scan"]
+        return self.step.scans
 
     @property
     def batch_axis(self) -> int | None:
@@ -100,8 +100,7 @@ def stacks_around(step: Call, model: Model) -> tuple[Op, ...]:
 
     return tuple(
         scan
-        for scan in step.calls
-        if isinstance(scan, Op) and scan.name == "scan"
+        for scan in step.scans
         if has_parameters(scan.inputs[sum(scan.scan_layout()) :]) or not has_parameters(scan.inputs)
     )
 
@@ -109,8 +108,7 @@ def stacks_around(step: Call, model: Model) -> tuple[Op, ...]:
 def find_layers(uses: Uses) -> list[FoundLayer]:
     """Each layer, in the order of first calls."""
     finder, ops = _Finder(uses), list(every_op(uses.model.graph))
-    # A loop or a call ends with the last operation inside it.
-    ends = {step: at for at, op in enumerate(ops) for step in (*op.calls, op)}
+    ends = sites_of(ops)
     calls = [*finder.declared(ops), *finder.inferred(ops)]
     layers: dict[object, FoundLayer] = {}
     for call in sorted(
@@ -265,8 +263,7 @@ class _Finder:
     ) -> Iterator[FoundLayer]:
         """One call of a layer. Where it cannot be measured, the output around it stands in."""
         mask = self._model.masks.get(var.source or step if step.name != "mark" else step)
-        closed = (call for call in step.calls if call.name in ("cond", "while", *OWN_DERIVATIVE))
-        if around := next((c for c in closed if isinstance(c, Op) or c.name != "cond"), None):
+        if around := step.closed_by:
             if var not in around.outputs:
                 if not (paths and any(each.is_inexact for each in around.outputs)):
                     return

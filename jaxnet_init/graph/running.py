@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 import jax
 
 from jaxnet_init.base.types import PyTree
-from jaxnet_init.graph.jaxprs import OWN_DERIVATIVE, Call, Graph, Op, Var, read, run
+from jaxnet_init.graph.jaxprs import Call, Graph, Op, Var, read, run
 
 type Values = MutableMapping[Var, jax.Array]
 
@@ -96,11 +96,3 @@ def finish(step: Call, values: Values) -> None:
     """Run the step of a visit, unless it is a mark, or was entered for the sake of other steps."""
     if not all(var in values for var in step.outputs):
         run([step], values)
-
-
-def is_open(step: Call) -> bool:
-    """Whether a visit there is possible, and would leave every derivative as it is."""
-    return not any(
-        call.name in OWN_DERIVATIVE or (isinstance(call, Op) and call.name != "scan")
-        for call in step.calls
-    )

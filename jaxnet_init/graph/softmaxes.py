@@ -43,7 +43,7 @@ class Attention(NamedTuple):
     """A softmax of a product of two signals, which weights a third.
 
     Attributes:
-        product, mix: the products before and after it.
+        mix: the product of the weights and the third signal.
         values: the third signal's place among the inputs of `mix`.
         size: that of a head.
         factor: the constant on the logits, with those on the queries and the keys.
@@ -51,8 +51,6 @@ class Attention(NamedTuple):
         is_masked: whether some logits are replaced, as a mask replaces them.
     """
 
-    softmax: Softmax
-    product: Op
     mix: Op
     values: int
     size: int
@@ -135,7 +133,7 @@ def attention_at(softmax: Softmax, flow: Flow, uses: Uses) -> Attention | None:
     paths = tuple(dict.fromkeys(of_left + of_right))
     is_masked = any(var.source and var.source.name == "select_n" for var in before)
     factor = before[scores] * left * right
-    return Attention(softmax, product, mix[0], 1 - mix[1], size, factor, paths, is_masked)
+    return Attention(mix[0], 1 - mix[1], size, factor, paths, is_masked)
 
 
 def _side(operand: Var, uses: Uses) -> tuple[float, list[str]]:

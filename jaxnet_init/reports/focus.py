@@ -11,7 +11,6 @@ from jaxnet_init.base.types import Shape
 from jaxnet_init.graph.jaxprs import Op, Var
 from jaxnet_init.graph.layers import Tap
 from jaxnet_init.graph.model import Origin
-from jaxnet_init.graph.running import is_open
 from jaxnet_init.graph.softmaxes import ADJUSTMENTS, MOVES
 from jaxnet_init.graph.uses import ROOTS, made_from
 from jaxnet_init.reports.survey import Survey
@@ -35,7 +34,7 @@ class Focus:
         )
         self.entry = self.tap.var if self.tap else first
         self.batch_sums = list(dict.fromkeys(_batch_sums(survey, first.shape[:1])))
-        is_usable = self.entry.is_inexact and all(map(is_open, self.batch_sums))
+        is_usable = self.entry.is_inexact and not any(op.closed_by for op in self.batch_sums)
         self.grid: Shape = self.entry.shape[:-1][:2] if is_usable and all(self.entry.shape) else ()
         shapes = ((index, survey.model.graph.outputs[index].shape) for index in survey.counted)
         # A square may be of all pairs of examples, as contrastive logits are.

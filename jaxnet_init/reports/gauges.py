@@ -17,7 +17,7 @@ from jaxnet_init.graph.jaxprs import OWN_DERIVATIVE, Call, Op, Var, needed, read
 from jaxnet_init.graph.layers import FoundLayer, stacks_around
 from jaxnet_init.graph.model import Origin
 from jaxnet_init.graph.reading import Reading
-from jaxnet_init.graph.running import Values, is_open
+from jaxnet_init.graph.running import Values
 from jaxnet_init.graph.signals import Made
 from jaxnet_init.graph.softmaxes import ADJUSTMENTS, MOVES, Flow, attention_at, factors_back
 
@@ -72,12 +72,11 @@ class Gauge(NamedTuple):
 
     @property
     def is_open(self) -> bool:
-        return all(is_open(dial.step) for dial in self.dials)
+        return not any(dial.step.closed_by for dial in self.dials)
 
     def table_from(self, readings: Sequence[Array]) -> Array:
         """From its dials' numbers, (slices, columns). The steps of other loops are averaged."""
-        loops = [call for call in self.op.calls if call.name == "scan"]
-        steps = tuple(axis for axis, loop in enumerate(loops) if loop not in self.stacks)
+        steps = tuple(axis for axis, loop in enumerate(self.op.scans) if loop not in self.stacks)
         joined = numpy_for(*readings).concatenate(readings, -1)
         return joined.mean(steps).reshape(-1, joined.shape[-1])
 

@@ -155,10 +155,8 @@ def _stacked(stats: Stats | Sequence[Stats]) -> Stats:
     if not isinstance(stats, Stats):
         if not (isinstance(stats, Sequence) and stats and all(isinstance(s, Stats) for s in stats)):
             raise TypeError(f"stats is {checks.brief(stats)}; pass a list of jx.layer_stats(...)")
-        if odd := next(
-            (i for i, s in enumerate(stats) if s.labels("layers") != stats[0].labels("layers")),
-            None,
-        ):
+        first = stats[0].layer_labels
+        if odd := next((i for i, each in enumerate(stats) if each.layer_labels != first), None):
             raise ValueError(
                 f"stats[{odd}] has other layers than stats[0]; pass those of one model"
             )

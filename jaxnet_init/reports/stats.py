@@ -196,10 +196,8 @@ def _stats_of(call: Surveyed, has_grads: bool) -> tuple[Stats, PyTree]:
 @vector_jit("survey", "has_grads")
 def _in_program(survey: Survey, arrays: list[jax.Array], has_grads: bool) -> tuple[Stats, PyTree]:
     passes = both_passes(survey, arrays, None, in_place=True)
-    return measured(survey, arrays, passes, jnp), (
-        passes.grads,
-        passes.state,
-    ) if has_grads else None
+    step = (passes.grads, passes.state) if has_grads else None
+    return measured(survey, arrays, passes, jnp), step
 
 
 def measured(survey: Survey, arrays: list[jax.Array], passes: Passes, xp: ModuleType) -> Stats:

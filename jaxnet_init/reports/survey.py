@@ -13,7 +13,17 @@ from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.outline import walk
 from jaxnet_init.core.spec import Layer, Wrapper
 from jaxnet_init.core.wiring import Wiring
-from jaxnet_init.graph.jaxprs import Graph, Op, Var, Walker, every_op, live_ops, needed, trace
+from jaxnet_init.graph.jaxprs import (
+    Graph,
+    Op,
+    Var,
+    Walker,
+    every_op,
+    live_ops,
+    needed,
+    sites_of,
+    trace,
+)
 from jaxnet_init.graph.layers import FoundLayer, find_layers
 from jaxnet_init.graph.model import Origin
 from jaxnet_init.graph.programs import Program
@@ -67,8 +77,7 @@ class Survey:
         self.input = next((i for i in signature.data if graph.inputs[i].is_inexact), None)
         ends = [graph.outputs[index] for index in self.counted]
         self.ops, self.live = list(every_op(graph)), list(live_ops(graph._replace(outputs=ends)))
-        # A loop or a call ends with the last operation inside it.
-        self._sites = {step: at for at, op in enumerate(self.ops) for step in (*op.calls, op)}
+        self._sites = sites_of(self.ops)
         in_loss = list(Flow(steps := list(every_op(of_loss))).softmaxes())
         self.is_cross_entropy = bool(in_loss) or any(op.name == "log1p" for op in steps)
         self.gauges, rows = self._lay_out(reading, reading.wiring(ends))
