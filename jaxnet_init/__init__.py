@@ -10,6 +10,7 @@ from jaxnet_init.containers.bidirectional import Bidirectional
 from jaxnet_init.containers.branches import Parallel, Residual
 from jaxnet_init.containers.repeat import Repeat
 from jaxnet_init.containers.sequential import Sequential
+from jaxnet_init.core.caches import apply_with_cache, init_cache
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.derived import Derived
 from jaxnet_init.core.flat import flatten, unflatten
@@ -42,6 +43,7 @@ from jaxnet_init.layers.convolution import Conv, ConvTranspose
 from jaxnet_init.layers.dense import Dense
 from jaxnet_init.layers.dropout import AlphaDropout, Dropout, GaussianDropout, GaussianNoise
 from jaxnet_init.layers.embedding import Embedding, PositionEmbedding
+from jaxnet_init.layers.gated import GatedMLP
 from jaxnet_init.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxnet_init.layers.pooling import AvgPool, Flatten, GlobalAvgPool, MaxPool
 from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
@@ -68,6 +70,7 @@ from jaxnet_init.training.optimizer import decay_mask, optimizer
 from jaxnet_init.weights import adapt
 from jaxnet_init.weights.export import export
 from jaxnet_init.weights.pretrained import Pretrained
+from jaxnet_init.wrappers.compute_dtype import ComputeDtype
 from jaxnet_init.wrappers.frozen import Frozen
 from jaxnet_init.wrappers.noise import DropConnect, WeightNoise
 from jaxnet_init.wrappers.sequences import LastTimeStep, MaskZero, TimeDistributed
@@ -97,6 +100,7 @@ __all__ = [
     "AvgPool",
     "BatchNorm",
     "Bidirectional",
+    "ComputeDtype",
     "Constrained",
     "Context",
     "Conv",
@@ -108,6 +112,7 @@ __all__ = [
     "Embedding",
     "Flatten",
     "Frozen",
+    "GatedMLP",
     "GaussianDropout",
     "GaussianNoise",
     "GlobalAvgPool",
@@ -145,6 +150,7 @@ __all__ = [
     "alpha_dropout",
     "alpha_dropout_affine",
     "apply",
+    "apply_with_cache",
     "apply_with_state",
     "bias_keys",
     "compare",
@@ -164,6 +170,7 @@ __all__ = [
     "grad_with_stats",
     "infer",
     "init",
+    "init_cache",
     "init_state",
     "initializers",
     "is_bias",

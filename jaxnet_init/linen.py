@@ -13,7 +13,6 @@ from jaxnet_init.base import checks, shards
 from jaxnet_init.base.arrays import Arrays
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.types import PyTree
-from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.spec import Layer, Wrapper, as_module
 from jaxnet_init.interop import hosting
 from jaxnet_init.interop.fast_init import begin
@@ -28,6 +27,7 @@ __all__ = ["AlphaDropout", "Module", "init"]
 class Module(nn.Module):
     """A spec as a Linen module, called as `module(x, train=False, mask=None)`.
 
+    Other keywords are side inputs. With `cache=`, the call returns `(output, new cache)`.
     Parameters lie in `"params"` and statistics in `"batch_stats"`, under the spec's own paths.
     Noise comes from the `"dropout"` stream.
 
@@ -54,7 +54,15 @@ class Module(nn.Module):
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, x: PyTree, train: bool = False, *, mask: ArrayLike | None = None) -> PyTree:
+    def __call__(
+        self,
+        x: PyTree,
+        train: bool = False,
+        *,
+        mask: ArrayLike | None = None,
+        cache: PyTree = None,
+        **inputs: PyTree,
+    ) -> PyTree:
         train = checks.flag(train, "train")
         param_names, state_names = hosting.top_names(self.spec)
         params = nn.meta.unbox(self._collection("params", param_names)) if param_names else {}
@@ -64,7 +72,9 @@ class Module(nn.Module):
         # Flax falls back on the "params" stream, which is all that `init` is often given.
         has_key = draws and (self.has_rng("dropout") or self.has_rng("params"))
         key = self.make_rng("dropout") if has_key else None
-        y, new = apply_with_state(self.spec, params, state, x, key=key, train=train, mask=mask)
+        y, new = hosting.run(
+            self.spec, params, state, cache, x, key=key, train=train, mask=mask, **inputs
+        )
         for name in () if self.is_initializing() else new:
             # What did not move, as when frozen, needs no mutable collection.
             moved = jax.tree.map(lambda a, b: a is not b, new[name], state[name])

@@ -11,7 +11,6 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
 from jaxnet_init.base.types import PyTree
-from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.spec import Layer, Sealed, Wrapper, as_module
 from jaxnet_init.interop import hosting
 from jaxnet_init.interop.fast_init import begin
@@ -102,8 +101,19 @@ class Module(nnx.Module):
         train: bool | None = None,
         mask: ArrayLike | None = None,
         rngs: _Keys = None,
+        cache: PyTree = None,
+        **inputs: PyTree,
     ) -> PyTree:
-        """Run the spec. `train` overrides the module's mode, and `rngs` its stream."""
+        """Run the spec.
+
+        Args:
+            x: the input.
+            train: overrides the module's mode.
+            mask: (batch, time), true on real steps.
+            rngs: overrides the module's stream of keys.
+            cache: from `jx.init_cache`. With it, the call returns `(output, new cache)`.
+            inputs: side inputs.
+        """
         spec = self.spec
         if train is None:
             train, moving = not self.deterministic, not self.use_running_average
@@ -113,7 +123,9 @@ class Module(nnx.Module):
         key = _next_key(rngs, "dropout") if draws else None
         variables = {name: getattr(self, name) for name in self._names}
         params, state = _unboxed(variables)
-        y, new = apply_with_state(spec, params, state, x, key=key, train=train, mask=mask)
+        y, new = hosting.run(
+            spec, params, state, cache, x, key=key, train=train, mask=mask, **inputs
+        )
         _store(variables, state, new)
         return y
 

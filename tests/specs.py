@@ -54,6 +54,13 @@ SPECS = [
     jx.SpectralNorm(DENSE, steps=2),
     jx.MuP(jx.Sequential(DENSE, DENSE), jx.Sequential(jx.Dense(4, 2), jx.Dense(2, 4))),
     jx.Tied(jx.Residual(DENSE, DENSE), "shortcut/kernel", to="body/kernel", transpose=True),
+    jx.MultiHeadAttention(
+        4, 4, causal=True, use_bias=False, num_kv_heads=2, head_dim=2, rope_theta=100, qk_norm=True
+    ),
+    jx.MultiHeadAttention(4, 1, causal=True, use_bias=False, window=2),
+    jx.GatedMLP(4, 6, activation="gelu_exact"),
+    jx.ComputeDtype(DENSE, "float32"),
+    jx.Repeat(DENSE, 2, each=lambda layer, i: jx.Scaled(layer, lr=0.5**i)),
     jx.Sequential(
         jx.Frozen(jx.Sequential(jx.Dense(4, 5), jx.AlphaDropout(0.5), name="stem")),
         jx.Dense(5, 5, kernel_init=initializers.dl4j("xavier")),

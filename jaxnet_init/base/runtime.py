@@ -35,6 +35,14 @@ def quicker_on_cpu(
         return jax.lax.platform_dependent(*args, cpu=on_cpu, default=ordinary)
 
 
+def quicker_on_cuda(
+    ordinary: Callable[..., jax.Array], on_cuda: Callable[..., jax.Array], *args: PyTree
+) -> jax.Array:
+    """As `quicker_on_cpu`, for an NVIDIA GPU."""
+    with jax.named_scope(SAME_ON_CPU):
+        return jax.lax.platform_dependent(*args, cuda=on_cuda, default=ordinary)
+
+
 def own_transfers() -> contextlib.AbstractContextManager[None]:
     """Let this library's keys and values move. A user's transfer guard is about their data."""
     return jax.transfer_guard("allow")

@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.containers.merge import KINDS, Branch, as_merge, merge, run_branch
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
-from jaxnet_init.core.spec import Layer, Spec, as_module
+from jaxnet_init.core.spec import Cache, Layer, Spec, as_module, looks_ahead
 from jaxnet_init.core.wiring import Signal, Through
 
 
@@ -32,6 +33,9 @@ class Bidirectional(Layer):
 
     def wire(self, x: Signal, through: Through) -> Signal:
         return Signal(KINDS[self.merge], [through(name, x) for name in self.parts()])
+
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        raise looks_ahead("its backward direction reads later steps; use one direction")
 
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         x, steps = masks.with_time(x, "the input")

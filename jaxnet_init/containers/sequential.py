@@ -40,6 +40,8 @@ class Sequential(Layer):
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         for name in self._children:
             x = ctx.replace(mask=ctx.output_mask).call(name, params, x)
+            if ctx.effects.ended_time and ctx.has_cache:
+                ctx = ctx.without_cache()
         return x
 
     @functools.cached_property

@@ -6,7 +6,9 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located, suggest
 from jaxnet_init.base.runtime import is_eager
 from jaxnet_init.base.types import PyTree
@@ -15,6 +17,8 @@ from jaxnet_init.core.masks import Mask
 from jaxnet_init.core.node import InputChecks, Node
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import join
+from jaxnet_init.core.precision import cast, cast_own
+from jaxnet_init.core.side_inputs import SideInputs
 from jaxnet_init.core.trees import map_by_path
 from jaxnet_init.random.keys import Keys
 
@@ -27,26 +31,31 @@ class Effects:
         mask: the output's mask.
         statistics: new values, by path.
         ended_time: whether the time axis was reduced away.
+        cache: the arrays for the next piece of the sequence, by path.
     """
 
     mask: Mask = None
     statistics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     ended_time: bool = False
+    cache: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
 
 
 class Arguments(NamedTuple):
-    """What the call was given that only adopted models take.
+    """What a call was given besides its first input.
 
     Attributes:
-        inputs, named: the inputs after the first.
+        inputs: more inputs by position, which only adopted models take.
+        named: the side inputs.
         params: as they were passed, perhaps in a model's own form.
         has_state: whether the statistics were passed apart from those.
+        cache: its arrays by path, if the input is one piece of a sequence.
     """
 
     inputs: tuple[PyTree, ...] = ()
     named: Mapping[str, PyTree] = frozendict()
     params: PyTree = None
     has_state: bool = True
+    cache: Mapping[str, jax.Array] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +70,9 @@ class Context:
         effects: what this layer has given so far besides its output.
         frozen: the paths that `Frozen` has reached. A layer with no others runs as in inference.
         in_loop: whether this lies in a scan, where a convolution takes a form that is quicker.
+        inputs: the side inputs, by name. Reading one that was not passed is an error.
+        dtype: what a `ComputeDtype` around this layer asks for, or None. The layer's input and
+            parameters have been cast to it already.
     """
 
     node: Node
@@ -69,6 +81,8 @@ class Context:
     effects: Effects = dataclasses.field(default_factory=Effects)
     frozen: frozenset[str] = frozenset()
     in_loop: bool = False
+    inputs: SideInputs = dataclasses.field(default_factory=lambda: SideInputs({}))
+    dtype: np.dtype | None = None
     arguments: Arguments = Arguments()  # noqa: RUF009
     _keys: tuple[jax.Array, dict[str, int], Keys] | None = None
     _input_checks: InputChecks = frozendict()
@@ -106,9 +120,19 @@ class Context:
             if node.is_layer and not is_eager():
                 output = inner._traced_forward(params, x)
             else:
-                output = node.spec.forward(params, x, inner)
-        self.absorb(inner.effects)
+                output = inner._forward(params, x)
+            self.absorb(inner.effects)
         return output
+
+    def _forward(self, params: PyTree, x: PyTree) -> PyTree:
+        """The spec's own `forward`, in the dtype that is asked for."""
+        spec, dtype = self.node.spec, self.dtype
+        if dtype is None or not self.node.is_layer:
+            return spec.forward(params, x, self)
+        x = cast(x, dtype) if self.node.is_leaf or not self.node.children else x
+        if spec.is_precise:
+            return cast(spec.forward(params, x, self), dtype)
+        return spec.forward(cast_own(self.node, params, dtype), x, self)
 
     def _traced_forward(self, params: PyTree, x: PyTree) -> PyTree:
         """In a scope with the layer's name, and with the marks that reports go by."""
@@ -117,7 +141,7 @@ class Context:
             marks.mark(marks.Mask(), self.mask)
         name = self.path.rpartition("/")[2] or type(layer).__name__
         with marks.scope(name, marks.Inside() if is_leaf else None):
-            output = layer.forward(params, x, self)
+            output = self._forward(params, x)
         if not is_leaf:
             return output
         if output is x:  # or its gradient could not be told from that of the input
@@ -140,6 +164,9 @@ class Context:
         self.effects.mask = effects.mask
         self.effects.statistics.update(effects.statistics)
         self.effects.ended_time |= effects.ended_time
+        if effects.cache and not effects.cache.keys().isdisjoint(self.effects.cache):
+            raise ValueError("this layer runs twice, but has one cache; use two layers and jx.Tied")
+        self.effects.cache.update(effects.cache)
 
     def replace(self, **changes: object) -> Self:
         """Return a context with another `train` or `mask`, to call children with."""
@@ -148,6 +175,36 @@ class Context:
         changed = object.__new__(type(self))  # several times quicker than `dataclasses.replace`
         vars(changed).update(vars(self), **changes)
         return changed
+
+    def with_inputs(self, **inputs: PyTree) -> Self:
+        """Return a context with more side inputs, to call children with."""
+        return self.replace(inputs=self.inputs.adding(inputs))
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether the input is one piece of a sequence, as in `apply_with_cache`."""
+        return self.arguments.cache is not None
+
+    def cached(self, name: str) -> jax.Array:
+        """One of the arrays of this layer's `init_cache`, as the last piece left it."""
+        if (path := join(self.path, name)) not in (cache := self.arguments.cache or {}):
+            raise ValueError(
+                f"the cache has no {name!r}; return it from init_cache, and read it only if "
+                "ctx.has_cache"
+            )
+        return cache[path]
+
+    def keep(self, name: str, value: jax.Array) -> None:
+        """Set one of this layer's cached arrays for the next piece. Its shape and dtype stay."""
+        if jnp.shape(value) != (old := self.cached(name)).shape:
+            raise ValueError(
+                f"the cache's {name!r} would become {checks.brief(value)}; keep shape {old.shape}"
+            )
+        self.effects.cache[join(self.path, name)] = jnp.asarray(value, old.dtype)
+
+    def without_cache(self) -> Self:
+        """Return a context for children whose second axis is not the time of the sequence."""
+        return self.replace(arguments=self.arguments._replace(cache=None))
 
     @property
     def has_key(self) -> bool:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 import jax
+import numpy as np
 
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.node import Table
-from jaxnet_init.core.spec import Layer
+from jaxnet_init.core.spec import Cache, Layer, looks_ahead
 from jaxnet_init.core.wiring import Signal
 
 
@@ -32,3 +33,6 @@ class Foreign(Layer):
     def own_form(self, arrays: Mapping[str, jax.Array], given: PyTree) -> PyTree:
         """The model with these arrays. `given` has the other leaves, if it is in that form."""
         raise NotImplementedError
+
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        raise looks_ahead("it is another library's model; use that library's own cache")

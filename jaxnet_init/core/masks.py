@@ -105,6 +105,11 @@ def has_steps(mask: Mask) -> bool:
     return mask is not None and mask.ndim > 1
 
 
+def over_steps(mask: Mask) -> Mask:
+    """The mask if it has steps, and else None."""
+    return mask if has_steps(mask) else None
+
+
 def spread(mask: jax.Array, x: PyTree) -> jax.Array:
     """The mask with axes added, so that it broadcasts against `x`."""
     return jnp.expand_dims(mask, range(mask.ndim, x.ndim))
@@ -164,11 +169,11 @@ def places(mask: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.cumsum(mask, axis=1) - 1, 0)
 
 
-def pack(x: jax.Array, mask: jax.Array) -> jax.Array:
+def pack(x: jax.Array, mask: Mask) -> jax.Array:
     """Move each example's real steps to the front, in order."""
-    return take_steps(x, jnp.argsort(~mask, axis=1, stable=True))
+    return x if mask is None else take_steps(x, jnp.argsort(~mask, axis=1, stable=True))
 
 
-def unpack(x: jax.Array, mask: jax.Array) -> jax.Array:
+def unpack(x: jax.Array, mask: Mask) -> jax.Array:
     """Undo `pack`, and zero the masked steps."""
-    return blank(take_steps(x, places(mask)), mask)
+    return x if mask is None else blank(take_steps(x, places(mask)), mask)

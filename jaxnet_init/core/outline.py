@@ -28,6 +28,7 @@ class Outline:
         derive: from stored arrays by path, those that the layers see.
         models: the nodes of adopted models.
         others: by path, the leaves that those have besides parameters and statistics.
+        cache_shapes: for each batch that has run in pieces, the shapes that a cache must have.
     """
 
     def __init__(self, spec: Spec, inits: Inits = "ignored") -> None:
@@ -35,6 +36,7 @@ class Outline:
         stored = {path: p for path, p in self.root.table.items() if p.is_stored}
         self.params: Table = {path: p for path, p in stored.items() if p.role != "statistic"}
         self.statistics: Table = {path: p for path, p in stored.items() if p.role == "statistic"}
+        self.cache_shapes: dict[int, dict[str, tuple[int | None, ...]]] = {}
         self.derive = Derivations(self.root.table)
         nodes = list(self.root.descendants())
         self.wrappers: list[Wrapper] = [node.spec for node in nodes if node.wrappers]
@@ -90,7 +92,7 @@ def walk(spec: Spec | _Group, path: str = "", depth: int = 0, inits: Inits = "ig
         return Node(spec, path, {}, {"": spec}, path or "the spec")
     check_nesting(depth)
     if isinstance(spec, Wrapper):
-        inner = walk(spec.layer, path, depth + 1, inits)
+        inner = walk(spec._wrapped, path, depth + 1, inits)
         with located(inner.place):
             table = _edited(spec, inner, inits)
         return Node(spec, path, {"": inner}, table, inner.place, wrappers=inner.wrappers + 1)

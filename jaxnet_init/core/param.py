@@ -108,7 +108,7 @@ class Param(Target):
         role: `"weight"`, `"bias"`, `"scale"`, `"embedding"`, or `"statistic"` for running state.
         default_init: the layer's own default, where that is not the role's.
         frozen: whether training leaves it alone.
-        lr: a factor on its updates, or None.
+        lr: a factor on its updates, or None. It is an array where the slices of a stack differ.
         decay: whether weight decay may apply, if it is a weight or an embedding.
         constraints: what it is projected onto after each update, in order.
         derived: how the layer's array is computed from stored ones, if it is. See `Derived`.
@@ -123,7 +123,7 @@ class Param(Target):
     role: str = static(default="weight", check=checks.one_of(ROLES), kw_only=True)
     default_init: Any = leaf(default=None, check=as_initializer, kw_only=True)
     frozen: bool = static(default=False, check=checks.flag, kw_only=True)
-    lr: Scalar | None = leaf(default=None, check=checks.non_negative, kw_only=True)
+    lr: Scalar | None = leaf(default=None, check=checks.or_array(checks.non_negative), kw_only=True)
     decay: bool = static(default=True, check=checks.flag, kw_only=True)
     constraints: tuple[Constraint, ...] = leaf(default=(), check=as_constraints, kw_only=True)
     derived: tuple[Derivation, ...] = static(

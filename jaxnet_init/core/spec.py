@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import jax
+import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.types import PyTree
@@ -18,6 +19,8 @@ from jaxnet_init.core.wiring import Signal, Through
 from jaxnet_init.initializers.protocol import Initializer
 
 type Spec = Param | Layer | Wrapper | Mapping[str, Spec] | Mapping[int, Spec] | Sequence[Spec]
+
+type Cache = dict[str, jax.Array]
 
 MOST_LAYERS = 100_000
 
@@ -43,6 +46,9 @@ class _Module(Value):
 
     # Whether it only arranges other layers. `unwrap` stops at such a wrapper, as at `Repeat`.
     is_container: ClassVar[bool] = False
+
+    # Whether `ComputeDtype` casts its output and not its parameters, which would lose too much.
+    is_precise: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +89,24 @@ class _Module(Value):
         raise NotImplementedError(
             f"{type(self).__name__} must define forward(self, params, x, ctx)"
         )
+
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        """Return `{name: array}` for what it keeps between the pieces of a sequence, or `{}`.
+
+        `forward` reads them with `ctx.cached` and sets them with `ctx.keep`. A spec of your own has
+        to define this before it runs in pieces. One that looks ahead should raise.
+        """
+        return {}
+
+    def check_cache(self, cache: Cache) -> None:
+        """Raise if its cache has overflowed. Only a call outside any trace asks, after each piece.
+
+        The arrays have the leading axes of any `Repeat` around this spec.
+        """
+
+    def _cache_around(self, inside: Callable[[np.dtype], Cache], dtype: np.dtype) -> Cache:
+        """The empty caches of the specs inside it."""
+        return inside(dtype)
 
 
 class Layer(_Module):
@@ -169,6 +193,11 @@ class Wrapper(_Module):
 
     layer: Spec = leaf(check=as_spec)
 
+    @property
+    def _wrapped(self) -> Spec:
+        """The spec that runs inside it."""
+        return self.layer
+
     def edit(self, table: SelectableTable) -> Table:
         """Change, add to or drop the wrapped spec's Params, given by their paths within it.
 
@@ -213,6 +242,17 @@ class Wrapper(_Module):
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         """Run the wrapped layer. Call this through `super()` with whatever you change."""
         return ctx.call_wrapped(params, x)
+
+
+def leaves_unsaid(spec: Layer | Wrapper, method: str) -> bool:
+    """Whether a user wrote its forward pass, and not this method to go with that."""
+    owner = next(kind for kind in type(spec).__mro__ if vars(kind).keys() & {"forward", method})
+    return method not in vars(owner) and not owner.__module__.startswith("jaxnet_init.")
+
+
+def looks_ahead(why: str) -> ValueError:
+    """The error of a layer that cannot run in pieces. `why` ends with the repair."""
+    return ValueError(f"this layer cannot run in pieces, since {why}")
 
 
 def unwrap(spec: Spec) -> Spec:

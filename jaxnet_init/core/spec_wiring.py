@@ -7,7 +7,7 @@ from jaxnet_init.core.foreign import Foreign
 from jaxnet_init.core.node import Node
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import is_collection, join
-from jaxnet_init.core.spec import Layer, Wrapper
+from jaxnet_init.core.spec import Layer, Wrapper, leaves_unsaid
 from jaxnet_init.core.wiring import Signal, Wiring
 
 
@@ -26,7 +26,8 @@ def wiring_of(root: Node, are_apart: Callable[[str], bool] = lambda _: False) ->
         if isinstance(spec, Param):
             return Signal("weights", [x], [path]) if spec.role == "weight" else x
         weights = (param.role == "weight" for param in node.table.values())
-        if isinstance(spec, Layer | Wrapper) and _is_unsaid(spec) and sum(weights) > node.is_leaf:
+        is_unsaid = isinstance(spec, Layer | Wrapper) and leaves_unsaid(spec, "wire")
+        if is_unsaid and sum(weights) > node.is_leaf:
             unclear[path or type(spec).__name__] = None
         if isinstance(spec, Wrapper):
             return spec.wire(x, functools.partial(part, ""))
@@ -42,9 +43,3 @@ def wiring_of(root: Node, are_apart: Callable[[str], bool] = lambda _: False) ->
 
     output = through(root, "", Signal(is_input=True))
     return Wiring([output], list(unclear))
-
-
-def _is_unsaid(spec: Layer | Wrapper) -> bool:
-    """Whether a user wrote its forward pass, and no `wire` to go with that."""
-    owner = next(kind for kind in type(spec).__mro__ if vars(kind).keys() & {"forward", "wire"})
-    return "wire" not in vars(owner) and not owner.__module__.startswith("jaxnet_init.")

@@ -73,10 +73,12 @@ class LoRA(OnKernels):
 
         def run(kernels: dict[str, jax.Array]) -> PyTree:
             output = ctx.replace(effects=effects).call_wrapped(nest(inner, arrays | kernels), x)
-            return output, effects.mask
+            return output, effects.mask, effects.cache
 
         factors = {path: _factors(*adapter) for path, adapter in adapters.items()}
-        output, effects.mask = call_factored(run, {path: arrays[path] for path in factors}, factors)
+        output, effects.mask, effects.cache = call_factored(
+            run, {path: arrays[path] for path in factors}, factors
+        )
         ctx.absorb(effects)
         return output
 

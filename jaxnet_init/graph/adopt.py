@@ -18,7 +18,9 @@ from jaxnet_init.core.foreign import Foreign
 from jaxnet_init.core.node import Table
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import join
+from jaxnet_init.core.precision import cast
 from jaxnet_init.core.queries import resolve
+from jaxnet_init.core.side_inputs import OPTIONS
 from jaxnet_init.core.trees import subtree
 from jaxnet_init.core.wiring import Signal
 from jaxnet_init.graph import forms
@@ -27,8 +29,6 @@ from jaxnet_init.graph.inferred import NO_VALUES
 from jaxnet_init.graph.reading import Reading
 from jaxnet_init.graph.signals import signals_of
 from jaxnet_init.graph.traced import changed_in, trace_function
-
-_OPTIONS = ("key", "train", "mask")
 
 
 def adopt(fn: Callable[..., PyTree], params: PyTree, /, *args: PyTree, **kwargs: PyTree) -> Adopted:
@@ -157,7 +157,8 @@ class Adopted(Foreign):
         seen = forms.arrays_in(params)
         model, arrays = self._model({path: seen[path] for path in ctx.node.table}, given)
         model = forms.in_inference(model) if ctx.is_frozen else model
-        args = (x, *ctx.arguments.inputs)
+        more = ctx.arguments.inputs
+        args = (x, *(more if ctx.dtype is None else cast(more, ctx.dtype)))
         args = args if self.source.positional > 1 else args[: self.source.positional]
         is_marked = ctx.mask is not None and not is_eager()
         if is_marked:
@@ -203,10 +204,9 @@ class Adopted(Foreign):
         return form.filled(every, given if form.fits(given) else None), every
 
     def _options(self, ctx: Context, args: tuple[PyTree, ...]) -> dict[str, PyTree]:
-        named = dict(ctx.arguments.named)
-        if ctx.path:  # in a container, each model takes what it was adopted with
-            named = {name: value for name, value in named.items() if self.takes(name)}
-        elif len(args) <= len(ctx.arguments.inputs) and ctx.arguments.inputs:
+        # In a container, each model takes what it was adopted with.
+        named = {name: ctx.inputs[name] for name in ctx.inputs if self.takes(name) or not ctx.path}
+        if not ctx.path and ctx.arguments.inputs and len(args) <= len(ctx.arguments.inputs):
             raise TypeError(
                 f"got {len(ctx.arguments.inputs) + 1} inputs, but the model was adopted with "
                 f"{len(args)}; adopt it with an example of each"
@@ -216,7 +216,7 @@ class Adopted(Foreign):
                 "there is a mask, but the model was adopted without one; pass mask= to jx.adopt too"
             )
         key = ctx.key() if ctx.has_key and ctx.path else ctx._keys and ctx._keys[0]
-        options = dict(zip(_OPTIONS, (key, ctx.train, ctx.mask), strict=True))
+        options = dict(zip(OPTIONS, (key, ctx.train, ctx.mask), strict=True))
         return {name: value for name, value in options.items() if self.takes(name)} | named
 
     def _title(self) -> str:

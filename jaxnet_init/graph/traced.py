@@ -9,15 +9,14 @@ import jax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.arrays import Arrays, Skeleton
-from jaxnet_init.base.errors import listing
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.core import marks, masks
 from jaxnet_init.core.context import Arguments
-from jaxnet_init.core.forward import forward
+from jaxnet_init.core.forward import forward, statistics_in
 from jaxnet_init.core.node import Table
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Layer, Spec, Wrapper, as_module
-from jaxnet_init.core.trees import leaf_paths, read, read_state
+from jaxnet_init.core.trees import leaf_paths, read
 from jaxnet_init.graph.forms import Form, arrays_in, check_function
 from jaxnet_init.graph.jaxprs import trace
 from jaxnet_init.graph.programs import Program
@@ -144,11 +143,8 @@ def _trace_spec(
     **named: PyTree,
 ) -> Traced:
     outline, train = Outline.of(spec), checks.flag(train, "train")
-    if (statistics := read_state(params, state, outline.statistics)) is None:
-        raise ValueError(
-            f"the spec keeps the statistics {listing(list(outline.statistics))}; "
-            "pass state=jx.init_state(spec), and train=True to see it as it trains"
-        )
+    repair = "pass state=jx.init_state(spec), and train=True to see it as it trains"
+    statistics = statistics_in(outline, params, state, repair)
     if mask is not None and not outline.models:
         mask = masks.as_mask(mask, args)
     own = read(params, outline.params, "params", outline.spare) | statistics

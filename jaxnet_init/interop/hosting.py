@@ -8,7 +8,9 @@ import jax
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.types import PyTree
+from jaxnet_init.core.caches import apply_with_cache
 from jaxnet_init.core.context import Context
+from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.initialize import init, init_state
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import Param
@@ -56,11 +58,20 @@ def first_values(
     return map_by_path(lambda path, array: box(array, names.get(path)), tree)
 
 
+def run(
+    spec: Spec, params: PyTree, state: PyTree, cache: PyTree, x: PyTree, /, **options: PyTree
+) -> tuple[PyTree, PyTree]:
+    """What a module's call returns, and the new statistics."""
+    if cache is None:
+        return apply_with_state(spec, params, state, x, **options)
+    return apply_with_cache(spec, params, cache, x, state=state, **options), {}
+
+
 def may_draw(spec: Layer | Wrapper) -> bool:
     """Whether training might ask for a key."""
     cache = vars(spec)
     if "_draws" not in cache:  # every training call asks
-        parts = [spec.layer] if isinstance(spec, Wrapper) else spec.parts().values()
+        parts = [spec._wrapped] if isinstance(spec, Wrapper) else spec.parts().values()
         inner = (may_draw(part) for part in parts if isinstance(part, Layer | Wrapper))
         cache["_draws"] = not _is_all_frozen(spec) and (spec.may_draw or any(inner))
     return bool(cache["_draws"])

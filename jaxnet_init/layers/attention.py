@@ -1,101 +1,256 @@
-"""Multi-head self-attention."""
+"""Multi-head attention."""
 
 import functools
-import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.errors import located
 from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
+from jaxnet_init.core.masks import Mask
 from jaxnet_init.core.param import Param
-from jaxnet_init.core.spec import Spec
+from jaxnet_init.core.side_inputs import OPTIONS
+from jaxnet_init.core.spec import Cache, Spec, looks_ahead
 from jaxnet_init.core.wiring import Signal, Through
+from jaxnet_init.layers import history, mixing
 from jaxnet_init.layers.affine import Affine, affine
 from jaxnet_init.layers.features import as_sequence, promoted
+from jaxnet_init.layers.normalization import rms_norm
 from jaxnet_init.noise.plain import dropout
 
 
 class MultiHeadAttention(Affine):
-    """Self-attention over (batch, time, features), as in Vaswani et al. (2017).
+    """Attention over (batch, time, features), as in Vaswani et al. (2017).
 
-    As in Flax, `query`, `key` and `value` have kernels of (features, heads, features / heads), and
-    `out` has (heads, features / heads, features). All fans are `features`. Masked steps are not
-    attended to, and give zeros.
+    As in Flax, `query`, `key` and `value` have kernels of (features, heads, head_dim), and `out`
+    has (heads, head_dim, features). Masked steps are not attended to, take up no position, and
+    give zeros.
 
     Attributes:
+        features: the width of the input and of the output.
+        num_heads: how many heads the queries have.
         causal: whether a step sees only itself and earlier ones.
         dropout_rate: for the attention weights, each with a draw of its own, as in PyTorch.
+        num_kv_heads: how many heads the keys and values have, if groups of queries share them.
+        head_dim: the size of a head. It defaults to `features / num_heads`.
+        rope_theta: the base of rotary positions, such as 10000. They turn the two halves of each
+            head against each other, as in `transformers`.
+        qk_norm: whether an RMS norm is applied to each head of the queries and keys, before that.
+        norm_epsilon: the epsilon of that norm.
+        window: a step sees only those that are fewer than this many steps away.
+        context: the name of the side input that the keys and values come from. Its mask, if it
+            has one, is the side input of that name with `_mask` added.
+        context_features: the width of that input. It defaults to `features`.
+        fused: whether half precision may use cuDNN's fused kernel on an NVIDIA GPU. That kernel
+            has no forward-mode derivative and no second one.
 
-    >>> kernel = jx.describe(jx.MultiHeadAttention(256, 8))["query/kernel"]
-    >>> kernel.shape, kernel.fan_in
-    ((256, 8, 32), 256.0)
+    >>> table = jx.describe(jx.MultiHeadAttention(256, 8, num_kv_heads=2))
+    >>> table["query/kernel"].shape, table["key/kernel"].shape, table["key/kernel"].fan_in
+    ((256, 8, 32), (256, 2, 32), 256.0)
     """
 
     features: int = static(check=checks.size)
     num_heads: int = static(check=checks.size)
     causal: bool = static(default=False, check=checks.flag, kw_only=True)
     dropout_rate: Scalar | None = leaf(default=None, check=checks.probability, kw_only=True)
+    num_kv_heads: int | None = static(default=None, check=checks.size, kw_only=True)
+    head_dim: int | None = static(default=None, check=checks.size, kw_only=True)
+    rope_theta: float | None = static(default=None, check=checks.positive, kw_only=True)
+    qk_norm: bool = static(default=False, check=checks.flag, kw_only=True)
+    norm_epsilon: float = static(default=1e-6, check=checks.non_negative, kw_only=True)
+    window: int | None = static(default=None, check=checks.size, kw_only=True)
+    context: str | None = static(default=None, check=checks.text, kw_only=True)
+    context_features: int | None = static(default=None, check=checks.size, kw_only=True)
+    fused: bool = static(default=True, check=checks.flag, kw_only=True)
 
     def check(self) -> None:
-        if self.features % self.num_heads:
+        if self.head_dim is None and self.features % self.num_heads:
             raise ValueError(
-                f"num_heads is {self.num_heads}; make it divide features, {self.features}"
+                f"num_heads is {self.num_heads}; make it divide features, {self.features}, "
+                "or state head_dim"
+            )
+        shared, size = self._shared_heads
+        if self.num_heads % shared:
+            raise ValueError(
+                f"num_kv_heads is {shared}; make it divide num_heads, {self.num_heads}"
+            )
+        if self.rope_theta is not None and size % 2:
+            raise ValueError(f"a head has size {size}, but rope_theta turns pairs; make it even")
+        if self.context in (*OPTIONS, "state", "cache", "x", ""):
+            raise ValueError(f"context is {self.context!r}, which apply takes itself; use 'memory'")
+        if self.context is None and self.context_features is not None:
+            raise ValueError("context_features is set without context; name the side input too")
+        by_place = [name for name in ("causal", "rope_theta", "window") if getattr(self, name)]
+        if self.context is not None and by_place:
+            raise ValueError(
+                f"{by_place[0]} compares places in one sequence, but context names another; "
+                "leave out one of the two"
             )
 
     @property
     def may_draw(self) -> bool:
         return self.dropout_rate is not None or super().may_draw
 
+    @property
+    def _shared_heads(self) -> tuple[int, int]:
+        """How many heads the keys and values have, and their size."""
+        return self.num_kv_heads or self.num_heads, self.head_dim or self.features // self.num_heads
+
     def parts(self) -> dict[str, Spec]:
-        heads = (self.num_heads, self.features // self.num_heads)
-        split = self._kernel_and_bias((self.features, *heads), in_axes=0, out_axes=(1, 2))
-        join: dict[str, Param] = self._kernel_and_bias((*heads, self.features), in_axes=(0, 1))
-        return {"query": split, "key": split, "value": split, "out": join}
+        def split(*shape: int) -> dict[str, Param]:
+            return self._kernel_and_bias(shape, in_axes=0, out_axes=(1, 2))
+
+        size = self._shared_heads[1]
+        shared = split(self.context_features or self.features, *self._shared_heads)
+        out = self._kernel_and_bias((self.num_heads, size, self.features), in_axes=(0, 1))
+        norms = ("query_norm", "key_norm") if self.qk_norm else ()
+        return {
+            "query": split(self.features, self.num_heads, size),
+            **{"key": shared, "value": shared, "out": out},
+            **{name: {"scale": Param((size,), role="scale")} for name in norms},
+        }
 
     def wire(self, x: Signal, through: Through) -> Signal:
         attention = Signal("gate", [through("query", x) * through("key", x)])
         return through("out", attention * through("value", x))
 
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        if self.context is not None:
+            return {}
+        if not self.causal:
+            raise looks_ahead("each step attends to later ones; pass causal=True")
+        (heads, size), steps = self._shared_heads, history.no_steps(batch)
+        if self.window is None:
+            shape, counts = (batch, heads, length, size), {"steps": steps}
+        else:
+            shape = batch, min(length, self.window - 1), heads, size
+            counts = {"steps": steps, "length": steps + length}
+        return {"keys": jnp.zeros(shape, dtype), "values": jnp.zeros(shape, dtype), **counts}
+
+    def check_cache(self, cache: Cache) -> None:
+        repair = "give jx.init_cache a greater length"
+        history.check_room(cache["steps"], _room(cache, self.window), repair)
+
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = as_sequence(x, self.features, "features", ctx.mask)
         key = ctx.key() if ctx.train and self.dropout_rate is not None else None
-        return _attend(params, x, ctx.mask, key, self.dropout_rate, self.causal)
+        names = ("keys", "values", "steps", "length")[: 4 if self.window else 3]
+        cache = {n: ctx.cached(n) for n in names if ctx.has_cache and self.context is None}
+        reach = mixing.Reach(self.causal, self.window)
+        settings = _Settings(reach, self.rope_theta, self.norm_epsilon, self.fused)
+        context = self._context(x, ctx)
+        y, cache = _attend(params, x, ctx.mask, context, cache, key, self.dropout_rate, settings)
+        for name, array in cache.items():
+            ctx.keep(name, array)
+        return y
+
+    def _context(self, x: jax.Array, ctx: Context) -> tuple[jax.Array, Mask] | None:
+        if self.context is None:
+            return None
+        source, mask = ctx.inputs[self.context], ctx.inputs.get(f"{self.context}_mask")
+        try:
+            with located(f"the side input {self.context!r}"):
+                width = self.context_features or self.features
+                source = as_sequence(source, width, "context_features", None)
+                if len(source) != len(x):
+                    raise ValueError(f"its shape is {source.shape}; give it the batch of {x.shape}")
+                return source, None if mask is None else masks.as_mask(mask, source)
+        except (TypeError, ValueError) as error:
+            raise type(error)(*error.args) from None  # so that the layer's path goes in front
 
 
-@functools.partial(jax.jit, static_argnames="causal")
+class _Settings(NamedTuple):
+    reach: mixing.Reach
+    rope_theta: float | None
+    norm_epsilon: float
+    fused: bool
+
+
+@functools.partial(jax.jit, static_argnames="settings")
 def _attend(
     params: PyTree,
     x: jax.Array,
-    mask: masks.Mask,
+    mask: Mask,
+    context: tuple[jax.Array, Mask] | None,
+    cache: Cache,
     key: jax.Array | None,
     rate: Scalar,
-    causal: bool,
-) -> jax.Array:
+    settings: _Settings,
+) -> tuple[jax.Array, Cache]:
     def project(name: str, x: jax.Array) -> jax.Array:
         kernel = params[name]["kernel"]
         if name == "out":
             x, kernel = jax.lax.collapse(x, 2), jax.lax.collapse(kernel, 0, 2)
-        return affine(x, kernel, params[name].get("bias"))
+        y, norm = affine(x, kernel, params[name].get("bias")), params.get(f"{name}_norm")
+        return y if norm is None else rms_norm(norm, y, settings.norm_epsilon)
 
-    params, x = promoted(params, masks.blank(x, mask))
-    queries, keys, values = (project(name, x) for name in ("query", "key", "value"))
-    queries = queries / math.sqrt(queries.shape[-1])
-    wide = working_dtype(x.dtype)
-    logits = jnp.einsum("bqhd,bkhd->bhqk", queries, keys, preferred_element_type=wide)
-    # Not -inf, which would give NaN to a masked step that sees nothing.
-    unseen = jnp.finfo(wide).min
-    if causal:
-        logits = jnp.where(jnp.tri(x.shape[1], dtype=bool)[None, None], logits, unseen)
-    if mask is not None and masks.has_steps(mask):
-        logits = jnp.where(mask[:, None, None], logits, unseen)
-    weights = jax.nn.softmax(logits)
-    if key is not None:
-        weights = dropout(key, weights, rate)
-    mixed = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(x.dtype), values)
-    return masks.blank(project("out", mixed), mask)
+    source, real = context or (x, masks.over_steps(mask))
+    params, x, source = promoted(params, masks.blank(x, mask), masks.blank(source, real))
+    source = source if context else x
+    q, k, v = project("query", x), project("key", source), project("value", source)
+    places, steps = history.places(source, real, cache.get("steps"))
+    if settings.rope_theta is not None:
+        q, k = (_rotated(heads, places, settings.rope_theta) for heads in (q, k))
+    noise = None if key is None else functools.partial(dropout, key, rate=rate)
+    if cache:
+        is_inside = places < jnp.reshape(_room(cache, settings.reach.window), (-1, 1))
+        k, v = (masks.blank(heads, is_inside) for heads in (k, v))  # or NaN would reach the others
+        mixed, kept = _with_earlier(q, k, v, real, places, cache, settings.reach, noise)
+        mixed, cache = masks.blank(mixed, is_inside, np.nan), kept | {"steps": steps}
+    else:
+        mixed = mixing.attend(q, k, v, real, settings.reach, noise, may_fuse=settings.fused)
+    if context and real is not None:
+        mixed = masks.blank(mixed, real.any(1))
+    return masks.blank(project("out", mixed), mask), cache
+
+
+def _with_earlier(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    real: Mask,
+    places: jax.Array,
+    cache: Cache,
+    reach: mixing.Reach,
+    noise: mixing.Noise,
+) -> tuple[jax.Array, Cache]:
+    """Attend to the cached steps too. Returns the mixed values, and the keys and values to keep."""
+    if reach.window is None:
+        k = history.written(cache["keys"], k, places, real)
+        v = history.written(cache["values"], v, places, real)
+        sees = jnp.arange(k.shape[2], dtype=jnp.int32)[None, None] <= places[..., None]
+        mixed = mixing.mix(q, k.astype(q.dtype), v.astype(q.dtype), sees, noise)
+        return mixed, {"keys": k, "values": v}
+    k, keys = history.after_recent(cache["keys"], k, real)
+    v, values = history.after_recent(cache["values"], v, real)
+    is_filled = (
+        jnp.arange(k.shape[1], dtype=jnp.int32)[None] >= keys.shape[1] - cache["steps"][:, None]
+    )
+    mixed = mixing.in_window(masks.pack(q, real), k, v, is_filled, reach, noise)
+    return masks.unpack(mixed, real), {"keys": keys, "values": values}
+
+
+def _room(cache: Cache, window: int | None) -> jax.typing.ArrayLike:
+    """How many steps the cache can take. With a window it holds only the latest of them."""
+    if window is None:
+        return cache["keys"].shape[-2]
+    held = cache["keys"].shape[-3]
+    return cache["length"] if held >= window - 1 else jnp.minimum(cache["length"], held)
+
+
+def _rotated(heads: jax.Array, places: jax.Array, theta: float) -> jax.Array:
+    """Rotary positions (Su et al., 2021). Angles need float32, whatever the dtype of the heads."""
+    half, wide = heads.shape[-1] // 2, working_dtype(heads.dtype)
+    rates = (theta ** (-np.arange(half) / half)).astype(wide)
+    angles = places.astype(wide)[:, :, None, None] * rates[None, None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    a, b = jnp.split(heads.astype(wide), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(heads.dtype)

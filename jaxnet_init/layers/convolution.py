@@ -6,17 +6,20 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.runtime import quicker_on_cpu, sharded_like_batch
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import static
+from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
-from jaxnet_init.layers import taps, windows
+from jaxnet_init.core.spec import Cache, looks_ahead
+from jaxnet_init.layers import history, taps, windows
 from jaxnet_init.layers.affine import Affine, add_bias
-from jaxnet_init.layers.features import promoted, with_width
+from jaxnet_init.layers.features import as_sequence, promoted, with_width
 from jaxnet_init.layers.windows import Axis, Padding, Pads, Sizes
 
 
@@ -51,6 +54,17 @@ class _Convolution(Affine):
             fan_out=outputs * (window if self._transposed else share),
         )
 
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        time, *others = self.axes()
+        if time.is_stepwise:
+            return {}
+        if others or not time.is_causal:
+            raise looks_ahead(
+                "it reads later steps or changes their number; use a 1-dimensional window with "
+                "padding='CAUSAL' and no stride, or put it in jx.TimeDistributed"
+            )
+        return {"inputs": jnp.zeros((batch, time.span - 1, self.in_features), dtype)}
+
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         axes = self.axes()
 
@@ -60,7 +74,14 @@ class _Convolution(Affine):
                 x, kernel, bias, axes, pads, self._dilations(), self.groups, ctx.in_loop
             )
 
-        return windows.slide(convolve, axes, with_width(x, self.in_features, "in_features"), ctx)
+        if not ctx.has_cache or axes[0].is_stepwise:
+            return windows.slide(
+                convolve, axes, with_width(x, self.in_features, "in_features"), ctx
+            )
+        x = as_sequence(x, self.in_features, "in_features", ctx.mask)
+        joined, recent = history.after_recent(ctx.cached("inputs"), x, ctx.mask)
+        ctx.keep("inputs", recent)
+        return masks.unpack(convolve(joined, ((0, 0),)), ctx.mask)
 
     @property
     def total_stride(self) -> int:

@@ -1,6 +1,7 @@
 """Tables of vectors, looked up by token or by position."""
 
 import jax
+import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.runtime import sharded_like_batch
@@ -9,8 +10,9 @@ from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
-from jaxnet_init.core.spec import Layer
+from jaxnet_init.core.spec import Cache, Layer
 from jaxnet_init.initializers.protocol import InitializerLike, as_initializer
+from jaxnet_init.layers import history
 from jaxnet_init.layers.features import as_sequence, per_feature
 
 
@@ -35,6 +37,8 @@ class Embedding(_Table):
     [False, True, True]
     """
 
+    is_precise = True  # or the gradients of a frequent token would be summed in half precision
+
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         ids = checks.as_array(x)
         if ids.dtype.kind not in "iu":
@@ -48,16 +52,24 @@ class PositionEmbedding(_Table):
     There are `num` places. Masked steps take none, so padding on the left shifts nothing.
     """
 
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        return {"steps": history.no_steps(batch)}
+
+    def check_cache(self, cache: Cache) -> None:
+        history.check_room(cache["steps"], self.num, "raise num")
+
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x, table = as_sequence(x, self.features, "features", ctx.mask), params["embedding"]
         if (steps := x.shape[1]) > self.num:
             raise ValueError(
                 f"the input has {steps} steps, but num is {self.num}; shorten it, or raise num"
             )
-        vectors = per_feature(table[:steps], x)
-        if ctx.mask is not None and masks.has_steps(ctx.mask):
-            vectors = masks.blank(_look_up(table, masks.places(ctx.mask)), ctx.mask)
-        return x + vectors
+        if not (ctx.has_cache or masks.has_steps(ctx.mask)):
+            return x + per_feature(table[:steps], x)
+        places, count = history.places(x, ctx.mask, ctx.cached("steps") if ctx.has_cache else None)
+        if ctx.has_cache:
+            ctx.keep("steps", count)
+        return x + masks.blank(_look_up(table, places), ctx.mask)
 
 
 @jax.jit

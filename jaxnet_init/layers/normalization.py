@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxnet_init.base import checks
@@ -16,7 +17,7 @@ from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
-from jaxnet_init.core.spec import Layer
+from jaxnet_init.core.spec import Cache, Layer, looks_ahead
 from jaxnet_init.initializers import ones
 from jaxnet_init.initializers.protocol import InitializerLike, as_initializer
 from jaxnet_init.layers.features import per_feature, with_width
@@ -24,6 +25,8 @@ from jaxnet_init.layers.features import per_feature, with_width
 
 class Norm(Layer):
     """What the norms share."""
+
+    is_precise = True
 
     features: int = static(check=checks.size)
     epsilon: Scalar = leaf(default=1e-6, check=checks.non_negative, kw_only=True)
@@ -36,8 +39,9 @@ class Norm(Layer):
     def _vector(self, role: str, init: InitializerLike | None = None, **settings: Any) -> Param:
         return Param((self.features,), init, role=role, **settings)
 
-    def _input(self, x: PyTree) -> jax.Array:
-        return with_width(checks.floats(x, "the input"), self.features, "features")
+    def _input(self, x: PyTree, ctx: Context) -> jax.Array:
+        x = with_width(checks.floats(x, "the input"), self.features, "features")
+        return x if ctx.dtype is None else _wide(x)
 
 
 class _Shifted(Norm):
@@ -60,14 +64,14 @@ class LayerNorm(_Shifted):
     """
 
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
-        return _layer_norm(params, self._input(x), self.epsilon)
+        return _layer_norm(params, self._input(x, ctx), self.epsilon)
 
 
 class RMSNorm(Norm):
     """Divide the last axis by its root mean square, times `scale` (Zhang and Sennrich, 2019)."""
 
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
-        return _rms_norm(params, self._input(x), self.epsilon)
+        return rms_norm(params, self._input(x, ctx), self.epsilon)
 
 
 class GroupNorm(_Shifted):
@@ -81,8 +85,11 @@ class GroupNorm(_Shifted):
                 f"num_groups is {self.num_groups}; make it divide features, {self.features}"
             )
 
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        raise looks_ahead("it normalises over all steps; use jx.LayerNorm or jx.RMSNorm")
+
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
-        x = _batched(self._input(x), ctx)
+        x = _batched(self._input(x, ctx), ctx)
         return _group_norm(params, x, ctx.mask, self.epsilon, self.num_groups)
 
 
@@ -108,7 +115,7 @@ class BatchNorm(_Shifted):
         return super().parts() | {"mean": mean, "var": var}
 
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
-        x = self._input(x)
+        x = self._input(x, ctx)
         if not ctx.train:
             masks.check_fit(ctx.mask, x)
             return _running_norm(params, x, ctx.mask, self.epsilon)
@@ -132,7 +139,7 @@ def _layer_norm(params: PyTree, x: jax.Array, epsilon: Scalar) -> jax.Array:
 
 
 @jax.jit
-def _rms_norm(params: PyTree, x: jax.Array, epsilon: Scalar) -> jax.Array:
+def rms_norm(params: PyTree, x: jax.Array, epsilon: Scalar) -> jax.Array:
     square = jnp.square(_wide(x)).mean(-1, keepdims=True)
     return _finish(params, x, _wide(x), _inverse_std(square, epsilon))
 

@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxnet_init.base import checks
@@ -13,7 +14,7 @@ from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
-from jaxnet_init.core.spec import Layer
+from jaxnet_init.core.spec import Cache, Layer, looks_ahead
 from jaxnet_init.layers import windows
 from jaxnet_init.layers.windows import Axis, Padding, Pads, Sizes
 
@@ -33,6 +34,11 @@ class _Pool(Layer):
     def axes(self) -> tuple[Axis, ...]:
         """The window along each dimension."""
         return windows.window_axes(self.window, self.strides or self.window, self.padding)
+
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        if not self.axes()[0].is_stepwise:
+            raise looks_ahead("it pools several steps into one; pool what the pieces give")
+        return {}
 
     def _pool(self, x: PyTree, ctx: Context, *, is_mean: bool) -> jax.Array:
         axes, fill = self.axes(), 0.0 if is_mean else -math.inf
@@ -71,6 +77,9 @@ class AvgPool(_Pool):
 class GlobalAvgPool(Layer):
     """The mean over all axes between the batch and the features, and over real steps only."""
 
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        raise looks_ahead("it pools all steps into one; pool what the pieces give")
+
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = checks.floats(x, "the input")
         if x.ndim < 3:
@@ -97,6 +106,9 @@ class Flatten(Layer):
     """
 
     channels_first: bool | None = static(default=None, check=checks.flag, kw_only=True)
+
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        raise looks_ahead("it joins all steps into one; put it in jx.TimeDistributed")
 
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = checks.as_array(x)

@@ -1,4 +1,4 @@
-"""Recurrent layers, on (batch, time, features). They start from zeros and give every step."""
+"""Recurrent layers, on (batch, time, features). They start from zeros or from a cache."""
 
 import functools
 from collections.abc import Callable
@@ -6,15 +6,18 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn import sigmoid
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
+from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
+from jaxnet_init.core.spec import Cache
 from jaxnet_init.core.wiring import Signal, Through
 from jaxnet_init.initializers import orthogonal, per_gate
 from jaxnet_init.initializers.protocol import InitializerLike, as_initializer
@@ -30,7 +33,7 @@ class Recurrent(Affine):
     """What the cells share. Each says how many gates and states it has, and writes `_step`."""
 
     _gates: ClassVar[int]
-    _states: ClassVar[int] = 1
+    _states: ClassVar[tuple[str, ...]] = ("h",)
 
     in_features: int = static(check=checks.size)
     hidden: int = static(check=checks.size)
@@ -53,9 +56,18 @@ class Recurrent(Affine):
     def wire(self, x: Signal, through: Through) -> Signal:
         return Signal("loop", [through("kernel", x), through("recurrent_kernel", x)])
 
+    def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:
+        return {
+            name: jnp.zeros((batch, self.hidden), working_dtype(dtype)) for name in self._states
+        }
+
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = as_sequence(x, self.in_features, "in_features", ctx.mask)
-        return _run(params, x, ctx.mask, type(self), self.activation)
+        start = tuple(map(ctx.cached, self._states)) if ctx.has_cache else ()
+        outputs, end = _run(params, x, ctx.mask, start, type(self), self.activation)
+        for name, array in zip(self._states, end, strict=False):
+            ctx.keep(name, array)
+        return outputs
 
     @staticmethod
     def _step(act: Act, state: State, gates: jax.Array, aside: PyTree) -> State:
@@ -95,7 +107,7 @@ class LSTM(Recurrent):
     [0.0, 1.0, 0.0, 0.0]
     """
 
-    _gates, _states = 4, 2
+    _gates, _states = 4, ("h", "c")
 
     forget_bias: Scalar | None = leaf(default=None, check=checks.finite, kw_only=True)
 
@@ -160,10 +172,16 @@ class GRU(Recurrent):
 
 @functools.partial(jax.jit, static_argnames=("kind", "activation"))
 def _run(
-    params: PyTree, x: jax.Array, mask: masks.Mask, kind: type[Recurrent], activation: Activate
-) -> jax.Array:
+    params: PyTree,
+    x: jax.Array,
+    mask: masks.Mask,
+    start: State,
+    kind: type[Recurrent],
+    activation: Activate,
+) -> tuple[jax.Array, State]:
     params, x = promoted(params, masks.blank(x, mask))
     step = functools.partial(kind._step, functools.partial(activate, activation))
     real = mask.T if mask is not None and masks.has_steps(mask) else None
-    outputs = unroll(Cell(kind._feed, step, kind._states), params, x.swapaxes(0, 1), real)
-    return masks.blank(outputs.swapaxes(0, 1), mask)
+    cell = Cell(kind._feed, step, len(kind._states))
+    outputs, end = unroll(cell, params, x.swapaxes(0, 1), real, start)
+    return masks.blank(outputs.swapaxes(0, 1), mask), end

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,37 +24,50 @@ class Cell(NamedTuple):
     """`feed(params, x)` gives what adds to `h @ recurrent_kernel`, and what `step` takes aside."""
 
     feed: Callable[[PyTree, jax.Array], tuple[jax.Array, jax.Array | None]]
-    step: Callable[[State, jax.Array, Any], State]
+    step: Callable[[State, jax.Array, PyTree], State]
     states: int
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def unroll(cell: Cell, params: PyTree, x: jax.Array, real: Mask) -> jax.Array:
-    """Every h, for `x` and `real` with time first. Where a step is not real, the state stays."""
+def unroll(
+    cell: Cell, params: PyTree, x: jax.Array, real: Mask, start: State
+) -> tuple[jax.Array, State]:
+    """Every h, for `x` and `real` with time first. Where a step is not real, the state stays.
+
+    It also gives the last state, unless `start` is empty, which stands for zeros.
+    """
     kernel, feed = params["recurrent_kernel"], functools.partial(cell.feed, params)
     is_known = not jax.export.is_symbolic_dim(batch := x.shape[1])
     is_thin = (
         is_known and batch <= _LARGEST_THIN_BATCH and params["kernel"].size >= _SMALLEST_WIDE_KERNEL
     )
     if is_thin or jax.default_backend() != "cpu":
-        return _loop(cell, kernel, real, feed(x))
-    return _loop(cell, kernel, real, x, feed)
+        return _loop(cell, kernel, real, start, feed(x))
+    return _loop(cell, kernel, real, start, x, feed)
 
 
 @unroll.defjvp
-def _unroll_jvp(cell: Cell, primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+def _unroll_jvp(cell: Cell, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
     # The ordinary derivative, except that a change of the kernel enters as a change of the inputs.
     # Its gradient is then one large product after the loop, not a product and a sum in each step.
-    (params, x, real), (params_dot, x_dot, _) = primals, tangents
+    (params, x, real, start), (params_dot, x_dot, _, start_dot) = primals, tangents
     fed, (inputs_dot, aside_dot) = jax.jvp(cell.feed, (params, x), (params_dot, x_dot))
     loop = functools.partial(_loop, cell, params["recurrent_kernel"], real)
-    outputs, linear = jax.linearize(loop, fed)
-    previous = jnp.pad(outputs, ((1, 0), (0, 0), (0, 0)))[:-1]
+    (outputs, end), linear = jax.linearize(loop, start, fed)
+    first = start[0].astype(outputs.dtype)[None] if start else jnp.zeros_like(outputs[:1])
+    previous = jnp.concatenate([first, outputs])[:-1]
     inputs_dot += affine(previous, params_dot["recurrent_kernel"], None)
-    return outputs, linear((inputs_dot, aside_dot))
+    return (outputs, end), linear(start_dot, (inputs_dot, aside_dot))
 
 
-def _loop(cell: Cell, kernel: jax.Array, real: Mask, steps: PyTree, feed: Any = None) -> jax.Array:
+def _loop(
+    cell: Cell,
+    kernel: jax.Array,
+    real: Mask,
+    start: State,
+    steps: PyTree,
+    feed: Callable[[jax.Array], PyTree] | None = None,
+) -> tuple[jax.Array, State]:
     """`steps` are what `cell.feed` gives, or else what `feed` takes."""
     # Products take the narrow dtype. The state does not, or small changes to it would round away.
     wide = working_dtype(kernel.dtype)
@@ -75,7 +88,8 @@ def _loop(cell: Cell, kernel: jax.Array, real: Mask, steps: PyTree, feed: Any = 
 
     # Made from the inputs, so that it is sharded like them.
     first = feed(steps.sum(0))[0] if feed else steps[0].sum(0)
-    start = (jnp.zeros_like(first[:, : len(kernel)], wide),) * cell.states
+    zeros = jnp.zeros_like(first[:, : len(kernel)], wide)
+    state = tuple(zeros + array for array in widened(start)) or (zeros,) * cell.states
     # On CPU, a scan converts the whole of a narrow stack each time that it writes one step.
-    outputs = jax.lax.scan(advance, start, (real, steps if feed else widened(steps)))[1]
-    return outputs.astype(kernel.dtype)
+    end, outputs = jax.lax.scan(advance, state, (real, steps if feed else widened(steps)))
+    return outputs.astype(kernel.dtype), end if start else ()

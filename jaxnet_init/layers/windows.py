@@ -58,6 +58,16 @@ class Axis(NamedTuple):
     padding: str | tuple[int, int]
     transposed: bool
 
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether each step gives one step, and reads no other."""
+        return self.span == 1 and self.is_causal
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether each step gives one step, and reads no later one."""
+        return self.stride == 1 and self.pads(1) == (self.span - 1, 0)
+
     def pads(self, length: Any) -> tuple[Any, Any]:
         """What goes before and after this many steps, as in Flax. `length` may be an array."""
         span, stride = self.span, self.stride

@@ -30,7 +30,8 @@ class torch(Preset):
 
     Kernels and biases are uniform on ±1 / √fan. The fan is the fan-in, but a transposed
     convolution's fan-out and a recurrent layer's `hidden`. Attention's three input projections are
-    Glorot-uniform as one matrix, with zero biases. Embeddings are N(1) and PReLU's slope is 0.25.
+    Glorot-uniform as one matrix, or each alone if `context_features` differs, with zero biases.
+    Embeddings are N(1) and PReLU's slope is 0.25.
 
     >>> spec = jx.WithInit(jx.Dense(4, 1000), jx.presets.torch())
     >>> round(float(jx.init(spec, jax.random.key(0))["bias"].max()), 1)
@@ -45,8 +46,10 @@ class torch(Preset):
                 return constant(0.25)
             case MultiHeadAttention(), "bias":
                 return zeros
-            case MultiHeadAttention(), _ if site.name != "out/kernel":
-                return variance_scaling(0.5, "fan_in", "uniform")
+            case MultiHeadAttention() as layer, "weight" if site.name != "out/kernel":
+                is_apart = layer.context_features not in (None, layer.features)
+                scale, mode = (1.0, "fan_avg") if is_apart else (0.5, "fan_in")
+                return variance_scaling(scale, mode, "uniform")
             case Recurrent() as layer, _ if site.name == "bias":
                 return _TwoBiases(singles=layer.hidden * isinstance(layer, GRU))
             case Recurrent() | ConvTranspose(), _:
@@ -133,7 +136,7 @@ class dl4j(Preset):
             case LSTM() as layer, "weight":
                 return _WithFans(scheme, layer.hidden, layer.in_features + layer.hidden)
             case MultiHeadAttention() as layer, _ if site.name == "out/kernel":
-                return _WithFans(scheme, layer.features, layer.features // layer.num_heads)
+                return _WithFans(scheme, layer.features, site.param.slice_shape[1])
             case _, "weight":
                 return scheme
         return site.param.default

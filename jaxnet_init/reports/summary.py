@@ -61,7 +61,9 @@ class Summary:
         )
 
 
-def summary(spec: Spec, input_shape: PyTree = None, *, dtype: DTypeLike | None = None) -> Summary:
+def summary(
+    spec: Spec, input_shape: PyTree = None, *, dtype: DTypeLike | None = None, **inputs: PyTree
+) -> Summary:
     """List a spec's layers, wrappers, shapes, initializers, fans, counts and bytes.
 
     Args:
@@ -69,6 +71,7 @@ def summary(spec: Spec, input_shape: PyTree = None, *, dtype: DTypeLike | None =
         input_shape: with the batch axis, or any pytree of `jax.ShapeDtypeStruct`s. It adds
             output shapes.
         dtype: as for `init`.
+        inputs: the side inputs that the spec reads, as arrays or `jax.ShapeDtypeStruct`s.
 
     >>> report = jx.summary(jx.Sequential(jx.Frozen(jx.Dense(4, 8)), jx.Dense(8, 2)), (32, 4))
     >>> report.trainable, report.frozen, report.bytes
@@ -76,7 +79,9 @@ def summary(spec: Spec, input_shape: PyTree = None, *, dtype: DTypeLike | None =
     """
     outline = Outline(spec, "named")
     table, found = resolve(outline.root.table, dtype), list(_listed(outline.root, ()))
-    outputs = {} if input_shape is None else _output_shapes(outline, table, found, input_shape)
+    outputs = (
+        {} if input_shape is None else _output_shapes(outline, table, found, input_shape, inputs)
+    )
     outer = found[0][1][: outline.root.wrappers] if found else ()
     types = {node.path: _type(node.spec, wrappers[len(outer) :]) for node, wrappers in found}
     owned: dict[str, list[str]] = {path: [] for path in types}
@@ -123,7 +128,7 @@ def _listed(node: Node, wrappers: tuple[Wrapper, ...]) -> Iterator[_Listed]:
 
 
 def _output_shapes(
-    outline: Outline, table: Table, found: list[_Listed], given: PyTree
+    outline: Outline, table: Table, found: list[_Listed], given: PyTree, inputs: dict[str, PyTree]
 ) -> dict[str, tuple[Shape, ...]]:
     with located("summary"):
         spec = as_module(outline.root.spec, "spec")
@@ -138,7 +143,7 @@ def _output_shapes(
     abstract = {path: each for path, each in outline.others.items() if each is not None}
     params = outline.nest(params | abstract)
     with jax.numpy_dtype_promotion("standard"):  # only shapes matter
-        signature = trace_call(spec, params, [given], {"state": state}).signature
+        signature = trace_call(spec, params, [given], {"state": state, **inputs}).signature
     return {layer.path: layer.shapes for layer in find_layers(Reading(signature).uses)}
 
 

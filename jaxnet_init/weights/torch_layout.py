@@ -1,5 +1,6 @@
 """PyTorch's names and layouts, and the variant that GPT-2's checkpoints use."""
 
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -20,6 +21,12 @@ _ADOPTED_LEAVES = LEAVES | {
     **dict.fromkeys(("bias", "b", "offset"), "bias"),
 }
 _PROJECTIONS = ("query", "key", "value")
+# The parts of attention, as `transformers` names them in one model or another.
+_APART = {
+    **{name: (f"{name[0]}_proj",) for name in _PROJECTIONS},
+    **{"out": ("o_proj", "out_proj"), "query_norm": ("q_norm",), "key_norm": ("k_norm",)},
+}
+_GATED = ("gate", "up", "down")
 _SHARE = re.compile(r"(.*)\[(\d{1,9}) of (\d{1,9})\]")
 
 
@@ -35,15 +42,17 @@ def torch_recipes(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
         case Recurrent() as layer if names.own is None:
             yield from _recurrent(layer, leaf, shape, names)
         case MultiHeadAttention():
-            yield from _attention(site, names, "in_proj_", "out_proj")
+            yield from _own_attention(site, names)
             yield _named(names, tensor, _by_axes(site))
         case PReLU() if not shape:
             yield _named(names, tensor, Form((1,), ()))
         case _ if leaf in ("kernel", "recurrent_kernel") and len(shape) > 1:
             yield _named(names, tensor, _by_axes(site))
+            yield from _gated(names, tensor, _by_axes(site))
         case _:
             for spelling in (tensor, leaf, OLD_NAMES.get(tensor, leaf)):
                 yield _named(names, spelling, Form(shape, ()))
+            yield from _gated(names, tensor, Form(shape, ()))
 
 
 def gpt2_recipes(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
@@ -103,6 +112,44 @@ def _attention(site: ParamInLayer, names: Prefixes, fused: str, out: str) -> Ite
         yield Recipe({dotted(prefix, out, leaf): _by_axes(site).shape}, _by_axes(site).steps)
     elif names.own is None and part in _PROJECTIONS:
         yield _share(dotted(prefix, fused + leaf), _PROJECTIONS.index(part), 3, _by_axes(site))
+
+
+def _own_attention(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:
+    """An export writes the first: that of `torch.nn`, unless only `transformers` has the layer."""
+    layer, (part, _, leaf), form = site.layer, site.name.partition("/"), _by_axes(site)
+    assert isinstance(layer, MultiHeadAttention)
+    if names.own is not None or part not in _APART:
+        return
+    tensor, (shared, size) = LEAVES.get(leaf, leaf), layer._shared_heads
+    apart = [
+        Recipe({dotted(names.layer, name, tensor): form.shape}, form.steps) for name in _APART[part]
+    ]
+    if part in _PROJECTIONS and form.shape:
+        edges = list(
+            itertools.accumulate((0, layer.num_heads * size, shared * size, shared * size))
+        )
+        start, end = edges[_PROJECTIONS.index(part) :][:2]
+        needs = {dotted(names.layer, "qkv_proj", tensor): (edges[-1], *form.shape[1:])}
+        apart.append(Recipe(needs, step("cut", 0, start, end) + form.steps))
+    in_torch = list(_attention(site, names, "in_proj_", "out_proj"))
+    if (
+        part in _PROJECTIONS
+        and leaf == "kernel"
+        and layer.context_features not in (None, layer.features)
+    ):
+        in_torch = [Recipe({dotted(names.layer, f"{part[0]}_proj_weight"): form.shape}, form.steps)]
+    is_classic = shared * size == layer.num_heads * size == layer.features
+    is_classic &= layer.rope_theta is None and not layer.qk_norm
+    yield from in_torch + apart if is_classic else apart + in_torch
+
+
+def _gated(names: Prefixes, leaf: str, form: Form) -> Iterator[Recipe]:
+    """The layers of a `GatedMLP`, as `transformers` has them: apart, or the first two as one."""
+    prefix, _, part = names.part.rpartition(".")
+    if names.own is None and part in _GATED and form.shape:
+        yield Recipe({dotted(prefix, f"{part}_proj", leaf): form.shape}, form.steps)
+        if part != "down":
+            yield _share(dotted(prefix, "gate_up_proj", leaf), _GATED.index(part), 2, form)
 
 
 def _adopted(site: ParamInLayer, names: Prefixes) -> Iterator[Recipe]:

@@ -3,9 +3,11 @@
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
@@ -13,11 +15,13 @@ from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf
 from jaxnet_init.core import masks
 from jaxnet_init.core.context import Context
-from jaxnet_init.core.spec import Wrapper
+from jaxnet_init.core.spec import Cache, Wrapper
 
 
 class TimeDistributed(Wrapper):
     """Run a layer on every step, by folding time into the batch. Masked steps give zeros.
+
+    A side input whose first axis is as long as the batch is repeated for each step of its example.
 
     >>> frames = jnp.ones((2, 5, 8, 8, 3))
     >>> jx.apply(jx.TimeDistributed(jx.GlobalAvgPool()), {}, frames).shape
@@ -38,12 +42,22 @@ class TimeDistributed(Wrapper):
                 )
             return array.reshape(*steps, *array.shape[1:])
 
+        def for_each_step(leaf: PyTree) -> PyTree:
+            if not isinstance(leaf, checks.ARRAY_TYPES) or leaf.shape[:1] != steps[:1]:
+                return leaf
+            return fold(jnp.broadcast_to(jnp.asarray(leaf)[:, None], (*steps, *leaf.shape[1:])))
+
         rows = None if ctx.mask is None else fold(masks.both(jnp.ones(steps, bool), ctx.mask))
-        output = super().forward(params, jax.tree.map(fold, x), ctx.replace(mask=rows))
+        inputs = ctx.inputs.mapped(functools.partial(jax.tree.map, for_each_step))
+        folded = ctx.without_cache().replace(mask=rows, inputs=inputs)
+        output = super().forward(params, jax.tree.map(fold, x), folded)
         inner = ctx.output_mask
         ctx.pass_mask(ctx.mask if inner is None or inner is rows else unfold(inner))
         ctx.effects.ended_time = False  # whichever axis the layer ended, it was not this one
         return masks.blank_all(jax.tree.map(unfold, output), ctx.output_mask)
+
+    def _cache_around(self, inside: Callable[[np.dtype], Cache], dtype: np.dtype) -> Cache:
+        return {}  # the layer sees one step at a time
 
 
 class LastTimeStep(Wrapper):

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxnet_init as jx
@@ -99,3 +100,47 @@ def test_bad_input(key, layer, message):
     net = jx.Sequential(jx.Repeat(layer, 2))
     with pytest.raises(ValueError, match=message):
         jx.apply(net, jx.init(net, key), X, train=True)
+
+
+class TestEach:
+    def test_stochastic_depth_rises(self, key):
+        def block(_, i):
+            return jx.Residual(jx.Dropout(i / 2, broadcast_dims=(1,)))
+
+        spec = jx.Repeat(block(None, 0), 3, each=block)
+        for call in (jx.apply, jax.jit(jx.apply, static_argnames="train")):
+            y = np.asarray(call(spec, {}, np.ones((400, 2), np.float32), key=key, train=True))
+            # The first branch always adds x, the second 2 x half of the time, and the third never.
+            assert set(y.ravel()) == {2, 6}
+            assert 0.4 < (y == 6).mean() < 0.6
+
+    def test_rates_fall_by_layer_in_nested_stacks(self, key):
+        inner = jx.Repeat(jx.Dense(2, 2), 3, each=lambda layer, i: jx.Scaled(layer, lr=0.5**i))
+        spec = jx.Repeat(jx.Repeat(inner, 1), 2, each=lambda layer, i: jx.Scaled(layer, lr=1 + i))
+        params, tx = jx.init(spec, key), jx.optimizer(spec, optax.sgd(1.0))
+        updates, _ = tx.update(jax.tree.map(np.ones_like, params), tx.init(params), params)
+        expected = [[-1, -0.5, -0.25], [-2, -1, -0.5]]
+        assert updates["kernel"][:, 0, :, 1, 1].tolist() == expected
+        assert updates["bias"][:, 0, :, 0].tolist() == expected
+
+    def test_slices_start_by_their_own_initializers(self, key):
+        def start(layer, i):
+            rules = {"kernel": jx.initializers.normal(10.0**i)}
+            return jx.WithInit(layer.replace(bias_init=jx.initializers.constant(float(i))), rules)
+
+        params = jx.init(jx.Repeat(jx.Repeat(jx.Dense(32, 32), 3, each=start), 2), key)
+        assert params["bias"][..., 0].tolist() == [[0, 1, 2]] * 2
+        np.testing.assert_allclose(params["kernel"].std((2, 3)), [[1, 10, 100]] * 2, rtol=0.1)
+
+    def test_what_one_scan_cannot_run_is_refused(self):
+        layer = jx.Activation("relu")
+        with pytest.raises(ValueError, match=r"Activation\('tanh'\) for slice 1"):
+            jx.Repeat(layer, 2, each=lambda _, i: jx.Activation(["relu", "tanh"][i]))
+        with pytest.raises(ValueError, match="pass each= again"):
+            jx.Repeat(layer, 2, each=lambda layer, _: layer).replace(layer=jx.Activation("tanh"))
+
+        def bounded(layer, i):
+            return jx.Constrained(layer, jx.constraints.max_norm(1 + i))
+
+        with pytest.raises(ValueError, match=r"kernel: .* different constraints"):
+            jx.describe(jx.Repeat(jx.Dense(2, 2), 2, each=bounded))
