@@ -106,6 +106,6 @@ def test_reports_and_pieces_pass_them_on(key):
     assert_close(X + seen.sum(0), expected)
     assert "(2, 3, 4)" in jx.summary(spec, X.shape, **MEMORY).text()
     report = jx.diagnose(spec, params, X, **MEMORY)
-    assert [row.path for row in report.rows] == [f"blocks/body/cross[{i}]" for i in range(2)]
+    assert [row["path"] for row in report.to_dict()["layers"]] == ["blocks/body/cross"] * 2
     last, _ = jx.apply_with_cache(spec, params, jx.init_cache(spec, 2, 3), X[:, 2:], **MEMORY)
     assert_close(last, expected[:, 2:])
