@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 # A file's tests share compiled programs, so each file stays with one worker.
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-all lint bench accelerator peers
+.PHONY: demo test test-slow test-all lint docs bench accelerator peers
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-demo
@@ -25,6 +25,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Python runs it as a module so that it can import from docs/. A broken link is an error.
+docs: $(VENV)/has-docs
+	$(BIN)/python -m zensical build --strict --clean
 
 bench: peers $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ONLY)

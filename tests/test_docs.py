@@ -1,9 +1,13 @@
-"""Every example in the README, the docs, the docstrings and `examples/` runs."""
+"""Every example in the README, the docs, the docstrings and `examples/` runs.
+
+The manual also has to be whole: every page can be reached, and every argument is described.
+"""
 
 import doctest
 import importlib
 import pkgutil
 import re
+import tomllib
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +15,8 @@ import numpy as np
 import pytest
 
 import jaxnet_init as jx
-from docs import build_api
-from tests.support import ROOT, accuracy_in, run_python
+from docs import public
+from tests.support import ROOT, accuracy_in, peer, run_python
 
 PAGES = {
     page.name: blocks
@@ -27,16 +31,21 @@ DOCSTRINGS = [
     )
     if example.examples
 ]
-
+DEFINITIONS = {
+    path: thing for path, thing in public.objects().items() if public.is_definition(path, thing)
+}
 
 pytestmark = pytest.mark.usefixtures("users_settings")
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_page(page):
-    code = "\n".join(PAGES[page])
-    assert "assert " in code, "a page's examples should check what they claim"
-    exec(compile(code, page, "exec"), {"__name__": "__main__"})
+    assert "assert " in "".join(PAGES[page]), "a page's examples should check what they claim"
+    names = {"__name__": "__main__"}
+    for code in PAGES[page]:
+        if "import torch" in code:
+            peer("torch")
+        exec(compile(code, page, "exec"), names)
 
 
 @pytest.mark.parametrize("docstring", DOCSTRINGS, ids=lambda docstring: docstring.name)
@@ -56,8 +65,55 @@ def test_the_demo_learns():
     assert accuracy_in(printed) >= 95
 
 
-def test_the_api_reference_is_up_to_date():
-    assert build_api.PAGE.read_text(encoding="utf-8") == build_api.page(), "run docs/build_api.py"
+@pytest.mark.parametrize("path", DEFINITIONS)
+def test_a_public_docstring_gives_every_argument(path):
+    thing = DEFINITIONS[path]
+    described = public.descriptions(thing)
+    assert thing.__doc__
+    assert [each.name for each in public.arguments(thing) if not described.get(each.name)] == []
+
+
+def test_arguments_and_their_descriptions_are_inherited():
+    class Base(jx.Layer):
+        """A base.
+
+        Attributes:
+            rows, columns: The sizes,
+                not: an entry.
+        """
+
+        rows: int
+        columns: int
+
+    class Child(Base):
+        """A child.
+
+        Attributes:
+            columns: Its own.
+
+        forgotten: This is prose.
+        """
+
+        forgotten: int
+
+    described = public.descriptions(Child)
+    taken = [each.name for each in public.arguments(Child)]
+    assert taken == ["rows", "columns", "forgotten", "name"]
+    assert (described["rows"], described["columns"]) == ("The sizes, not: an entry.", "Its own.")
+    assert "forgotten" not in described
+
+
+def test_the_reference_has_every_public_module():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^::: (.*)", page, re.MULTILINE)) == set(public.modules())
+
+
+def test_the_navigation_and_the_readme_list_every_page():
+    pages = {page.name for page in ROOT.glob("docs/*.md")}
+    sections = tomllib.loads((ROOT / "zensical.toml").read_text(encoding="utf-8"))["project"]["nav"]
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert {page for section in sections for each in section.values() for page in each} == pages
+    assert set(re.findall(r"\(docs/([\w-]+\.md)", readme)) == pages
 
 
 def test_links_lead_somewhere():

@@ -24,9 +24,10 @@ def static(
     """Declare a field that fixes shapes or branches, as every plain annotated field does.
 
     Args:
-        default: the value when the argument is left out.
-        check: `(value, field name) -> value`, run at construction.
-        kw_only: whether the argument must be passed by name.
+        default: The value when the argument is left out. Without one, the argument is required.
+        check: A function `check(value, field_name)` that runs at construction. It raises on a bad
+            value, and otherwise returns the value to store.
+        kw_only: Whether the argument must be passed by name.
     """
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"check": check})
 
@@ -36,7 +37,14 @@ def leaf(
 ) -> Any:
     """Declare a field that JAX may trace: a rate, a scale, an array, an initializer or a spec.
 
-    Takes the arguments of `static`.
+    A jitted function that takes the spec is not compiled again when only such a field's numbers
+    change.
+
+    Args:
+        default: The value when the argument is left out. Without one, the argument is required.
+        check: A function `check(value, field_name)` that runs at construction. It raises on a bad
+            value, and otherwise returns the value to store.
+        kw_only: Whether the argument must be passed by name.
     """
     metadata = {"check": check, "leaf": True}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)

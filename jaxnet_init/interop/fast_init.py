@@ -27,9 +27,9 @@ def fast_init(fn: Callable[..., PyTree], *args: PyTree, out_shardings: PyTree = 
     that are not arrays, such as the flags and functions in an Equinox model, stay as they are.
 
     Args:
-        fn: an init function of any library.
-        args: its arguments, such as a key and example inputs.
-        out_shardings: as for `jax.jit`, one sharding or a pytree of them. Where it is None, an
+        fn: An init function of any library.
+        args: The arguments of `fn`, such as a key and example inputs.
+        out_shardings: One sharding or a pytree of them, as for `jax.jit`. Where it is None, an
             output goes where the sharding constraints in `fn` put it.
 
     >>> def init(key):

@@ -31,12 +31,12 @@ def alpha_dropout(
     is 1 - rate.
 
     Args:
-        key: a PRNG key. The mask is `jax.random.bernoulli(key, 1 - float32(rate), shape)`.
-        x: floats. The dtype is kept; half precision is computed in float32.
-        rate: the probability of dropping. It may be traced, and then gives NaN outside [0, 1].
-        train: if false, return `x`; `key` may then be None.
-        broadcast_dims: axes along which the mask is shared.
-        fixed_point: the (mean, variance) to keep.
+        key: A PRNG key. The mask is `jax.random.bernoulli(key, 1 - float32(rate), shape)`.
+        x: An array of floats. Its dtype is kept, and half precision is computed in float32.
+        rate: The probability of dropping a unit. A traced rate outside [0, 1] gives NaN.
+        train: If it is false, `x` is returned as it is, and `key` may be None.
+        broadcast_dims: The axes along which all units share one draw.
+        fixed_point: The (mean, variance) that the input has, and that the output keeps.
 
     Returns:
         An array like `x`: `x` itself at rate 0, and the fixed point's mean at rate 1.
@@ -62,8 +62,15 @@ def alpha_dropout_affine(
 ) -> jax.Array:
     """Compute `a * (x if kept else alpha_prime) + b`, the operation under `alpha_dropout`.
 
-    The mask is `jax.random.bernoulli(key, float32(keep_prob), x.shape)`. All four numbers may be
-    traced; a traced `keep_prob` outside [0, 1] gives NaN.
+    All four numbers may be traced.
+
+    Args:
+        key: A PRNG key. The mask is `jax.random.bernoulli(key, float32(keep_prob), x.shape)`.
+        x: An array of floats. Its dtype is kept, and half precision is computed in float32.
+        keep_prob: The probability of keeping a unit. A traced one outside [0, 1] gives NaN.
+        a: The factor on every unit, kept or dropped.
+        alpha_prime: The value that replaces a dropped unit, before `a` and `b` apply.
+        b: The offset that is added last.
 
     >>> jx.alpha_dropout_affine(jax.random.key(0), jnp.ones(2), 0.0, 2.0, -1.0, 0.5).tolist()
     [-1.5, -1.5]

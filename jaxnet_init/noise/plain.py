@@ -22,8 +22,14 @@ def dropout(
 ) -> jax.Array:
     """Zero each unit with probability `rate`, and divide the rest by 1 - rate.
 
-    From Srivastava et al. (2014). The mask and the arguments are those of `alpha_dropout`, and
-    rate 1 gives zeros.
+    From Srivastava et al. (2014). A rate of 1 gives zeros.
+
+    Args:
+        key: A PRNG key. The mask is `jax.random.bernoulli(key, 1 - float32(rate), shape)`.
+        x: An array of floats. Its dtype is kept, and half precision is computed in float32.
+        rate: The probability of dropping a unit. A traced rate outside [0, 1] gives NaN.
+        train: If it is false, `x` is returned as it is, and `key` may be None.
+        broadcast_dims: The axes along which all units share one draw.
 
     >>> sorted(set(jx.dropout(jax.random.key(0), jnp.ones(100), 0.5).tolist()))
     [0.0, 2.0]
@@ -41,7 +47,14 @@ def gaussian_dropout(
 ) -> jax.Array:
     """Multiply by normal noise with the mean and variance of `dropout`'s: 1 and rate / (1 - rate).
 
-    The arguments are those of `alpha_dropout`, and rate 1 gives zeros.
+    A rate of 1 gives zeros.
+
+    Args:
+        key: A PRNG key. The noise is made from what `jax.random.normal` draws for it.
+        x: An array of floats. Its dtype is kept, and half precision is computed in float32.
+        rate: The rate of the `dropout` to imitate. A traced rate outside [0, 1] gives NaN.
+        train: If it is false, `x` is returned as it is, and `key` may be None.
+        broadcast_dims: The axes along which all units share one draw.
 
     >>> round(float(jx.gaussian_dropout(jax.random.key(0), jnp.ones(10**6), 0.2).var()), 2)
     0.25
@@ -58,7 +71,14 @@ def gaussian_noise(
     train: bool = True,
     broadcast_dims: Sequence[int] = (),
 ) -> jax.Array:
-    """Add `stddev` times `jax.random.normal`'s numbers. A traced negative `stddev` gives NaN.
+    """Add normal noise with mean 0 to each unit.
+
+    Args:
+        key: A PRNG key. The noise is made from what `jax.random.normal` draws for it.
+        x: An array of floats. Its dtype is kept, and half precision is computed in float32.
+        stddev: The standard deviation of the noise. A traced negative one gives NaN.
+        train: If it is false, `x` is returned as it is, and `key` may be None.
+        broadcast_dims: The axes along which all units share one draw.
 
     >>> round(float(jx.gaussian_noise(jax.random.key(0), jnp.ones(10**6), 0.5).std()), 2)
     0.5

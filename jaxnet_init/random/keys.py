@@ -110,6 +110,10 @@ def key_for(key: jax.Array, path: str) -> jax.Array:
     The first 64 bits of the path's SHA-256 digest are folded into `key`, so the result is the same
     in every process and whatever else the network holds. A legacy key gives a legacy key.
 
+    Args:
+        key: The root key, as it is passed to `init`.
+        path: A parameter's path, such as `"head/kernel"`.
+
     >>> key = jax.random.key(0)
     >>> kernel = jx.init({"head": jx.Dense(4, 2)}, key)["head"]["kernel"]
     >>> alone = jx.initializers.lecun_normal()(jx.key_for(key, "head/kernel"), (4, 2))
