@@ -21,10 +21,12 @@ class Constructors(griffe.Extension):
                 pkg.modules_collection[module].set_member(name, _value(name, thing))
                 continue
             member = pkg.modules_collection[f"{thing.__module__}.{thing.__name__}"]
+            parameters = map(_parameter, public.arguments(thing))
             if member.is_class:
-                parameters = map(_parameter, public.arguments(thing))
                 constructor = griffe.Parameters(griffe.Parameter("self"), *parameters)
                 member.set_member("__init__", griffe.Function("__init__", parameters=constructor))
+            else:  # the source has the names of private constants as defaults
+                member.parameters = griffe.Parameters(*parameters)
             member.docstring.value = _docstring(thing)
 
     def on_function_instance(self, *, func: griffe.Function, **_: object) -> None:
@@ -34,12 +36,17 @@ class Constructors(griffe.Extension):
 
 def _value(name: str, thing: object) -> griffe.Attribute:
     is_second_name = isinstance(thing, type) or inspect.isroutine(thing)
-    text = f"Another name for `{show(thing)}`." if is_second_name else "Use it without a call."
+    text = (
+        f"Another name for `{show(thing)}`."
+        if is_second_name
+        else "Pass it as it is, without calling it."
+    )
     return griffe.Attribute(name, docstring=griffe.Docstring(text))
 
 
 def _parameter(argument: inspect.Parameter) -> griffe.Parameter:
-    default = "..." if argument.default is dataclasses.MISSING else show(argument.default)
+    is_placeholder = argument.default is dataclasses.MISSING or argument.default is ...
+    default = "..." if is_placeholder else show(argument.default)
     annotation = inspect.formatannotation(argument.annotation, quote_annotation_strings=False)
     return griffe.Parameter(
         argument.name,
