@@ -20,7 +20,7 @@ IDS = np.random.default_rng(0).integers(2000, size=(4, 64), dtype=np.int32)
 RANK, DEPTH, SIZES = 8, 6, (576, 1536, 9, 3)
 
 
-class _Stepper:
+class Stepper:
     """A jitted step that reuses its parameters' memory, as a training loop's does."""
 
     def __init__(self, forward: Callable, tx: optax.GradientTransformation, params, *fixed) -> None:
@@ -42,16 +42,14 @@ class _Stepper:
         return (memory.argument_size_in_bytes + memory.temp_size_in_bytes + fresh) / 1e6
 
 
-def _of_spec(spec) -> _Stepper:
+def of_spec(spec) -> Stepper:
     tx = jx.optimizer(spec, optax.adamw(1e-4))
-    return _Stepper(
-        lambda params: jx.apply(spec, params, IDS), tx, jx.init(spec, jax.random.key(0))
-    )
+    return Stepper(lambda params: jx.apply(spec, params, IDS), tx, jx.init(spec, jax.random.key(0)))
 
 
 def mup() -> None:
     net = functools.partial(gpt, 2000, 64, heads=6, depth=6, rate=0.0)
-    steps = {OURS: _of_spec(net(384)), "under MuP": _of_spec(jx.MuP(net(384), net(96)))}
+    steps = {OURS: of_spec(net(384)), "under MuP": of_spec(jx.MuP(net(384), net(96)))}
     report(
         "An AdamW step of a GPT, 6 blocks of 384", medians(steps, 41), limits={"under MuP": 1.02}
     )
@@ -73,9 +71,9 @@ class _ByHand(Block):
         self.values = _Adapted(self.values, width, width // heads * groups, rngs)
 
 
-def _of_nnx(model: nnx.Module) -> _Stepper:
+def _of_nnx(model: nnx.Module) -> Stepper:
     graph, adapters, rest = nnx.split(model, nnx.LoRAParam, ...)
-    return _Stepper(
+    return Stepper(
         lambda p, rest: nnx.merge(graph, p, rest)(IDS), optax.adamw(1e-4), adapters, rest
     )
 
@@ -107,7 +105,7 @@ def _of_peft() -> Callable[[], None]:
 def lora() -> None:
     llama = functools.partial(Llama, tokens=2000, depth=DEPTH, sizes=SIZES)
     base = jx.adopt(lambda model, ids: model(ids), llama(nnx.Rngs(0)), IDS)
-    ours = _of_spec(jx.LoRA(base, RANK, where=("*/queries/*", "*/values/*")))
+    ours = of_spec(jx.LoRA(base, RANK, where=("*/queries/*", "*/values/*")))
     by_hand = _of_nnx(llama(nnx.Rngs(0), block=_ByHand))
     provider = qwix.LoraProvider(module_path=".*queries|.*values", rank=RANK, alpha=RANK)
     by_qwix = _of_nnx(qwix.apply_lora_to_model(llama(nnx.Rngs(0)), provider, IDS, rngs=nnx.Rngs(1)))

@@ -214,7 +214,9 @@ def _scan(
     def body(carry: PyTree, each: PyTree) -> tuple[PyTree, dict[str, jax.Array]]:
         # The cache is carried whole, so that it can be updated in place.
         (x, changed, cache), (index, each) = carry, each
-        x, found = recomputed(x, changed, each, jax.tree.map(lambda a: a[index], cache))
+        own = jax.tree.map(lambda array: array[index], cache)
+        # Fused with its update, a slice would make XLA copy the whole stack in every step.
+        x, found = recomputed(x, changed, each, own and jax.lax.optimization_barrier(own))
         if cache is not None:
             put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
             cache = cache | {at: put(cache[at], new) for at, new in found.cache.items()}

@@ -70,6 +70,8 @@ class Context:
         effects: what this layer has given so far besides its output.
         frozen: the paths that `Frozen` has reached. A layer with no others runs as in inference.
         in_loop: whether this lies in a scan, where a convolution takes a form that is quicker.
+        transposed: the paths of the parameters that `Tied` has transposed.
+        arguments: all else that the call was given, for the library's own use.
         inputs: the side inputs, by name. Reading one that was not passed is an error.
         dtype: what a `ComputeDtype` around this layer asks for, or None. The layer's input and
             parameters have been cast to it already.
@@ -81,6 +83,7 @@ class Context:
     effects: Effects = dataclasses.field(default_factory=Effects)
     frozen: frozenset[str] = frozenset()
     in_loop: bool = False
+    transposed: frozenset[str] = frozenset()
     inputs: SideInputs = dataclasses.field(default_factory=lambda: SideInputs({}))
     dtype: np.dtype | None = None
     arguments: Arguments = Arguments()  # noqa: RUF009

@@ -1,13 +1,16 @@
 """The fully connected layer."""
 
 import jax
+import jax.numpy as jnp
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.runtime import is_eager
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
-from jaxnet_init.layers.affine import Affine, affine
+from jaxnet_init.core.paths import join
+from jaxnet_init.layers.affine import Affine, add_bias, affine
 from jaxnet_init.layers.features import with_width
 
 
@@ -28,4 +31,11 @@ class Dense(Affine):
 
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = with_width(x, self.in_features, "in_features")
+        if (
+            join(ctx.path, "kernel") in ctx.transposed
+            and x.size == self.in_features
+            and not is_eager()
+        ):
+            # For one row, XLA on CPU would carry the transposition out. This second one undoes it.
+            return add_bias(jnp.inner(x, params["kernel"].T), params.get("bias"))
         return affine(x, params["kernel"], params.get("bias"))

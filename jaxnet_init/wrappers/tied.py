@@ -2,9 +2,12 @@
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import suggest
+from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import static
+from jaxnet_init.core.context import Context
 from jaxnet_init.core.outline import walk
 from jaxnet_init.core.param import Param, Tie
+from jaxnet_init.core.paths import join
 from jaxnet_init.core.spec import Wrapper
 
 
@@ -15,6 +18,8 @@ class Tied(Wrapper):
     `to`. A path that the root lacks is sought from the nearest container outward.
 
     Attributes:
+        param: the path of the parameter within the wrapped layer.
+        to: the path of the stored parameter.
         transpose: whether to swap the last two axes.
 
     >>> head = jx.Tied(jx.Dense(8, 100), "kernel", to="tokens/embedding", transpose=True)
@@ -37,3 +42,7 @@ class Tied(Wrapper):
 
     def edit(self, table: dict[str, Param]) -> dict[str, Param]:
         return table | {self.param: table[self.param].derive(Tie(self.to, self.transpose))}
+
+    def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
+        paths = [join(ctx.path, self.param)] if self.transpose else []
+        return super().forward(params, x, ctx.replace(transposed=ctx.transposed.union(paths)))
