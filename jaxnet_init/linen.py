@@ -104,6 +104,13 @@ def _box(array: jax.Array, names: hosting.Names | None) -> jax.Array | nn.Partit
 class AlphaDropout(nn.Dropout):
     """`jx.alpha_dropout`, with the arguments of `nn.Dropout`, and a `fixed_point`.
 
+    Attributes:
+        rate: the probability that a unit is dropped.
+        broadcast_dims: the axes along which one draw is shared.
+        deterministic: whether it is off. None leaves that to the call.
+        rng_collection: the stream that gives its keys.
+        fixed_point: the mean and the variance that are kept.
+
     >>> layer = jx.linen.AlphaDropout(1.0, deterministic=False)
     >>> layer.apply({}, jnp.ones(3), rngs={"dropout": jax.random.key(0)}).tolist()
     [0.0, 0.0, 0.0]
@@ -132,9 +139,14 @@ def init(
 ) -> PyTree:
     """Return `model.init(rngs, *args, **kwargs)` through `jx.fast_init`, and then apply `rules`.
 
-    Arguments other than arrays, such as `train=False`, stay static, and a `jax.ShapeDtypeStruct`
-    stands for zeros. `rules` are those of `jx.reinit`, over the paths within `"params"`. On a mesh,
-    a variable in an `nn.Partitioned` box goes where its names say.
+    On a mesh, a variable in an `nn.Partitioned` box goes where its names say.
+
+    Args:
+        model: a Linen module.
+        rngs: a key, or a key for each stream.
+        args, kwargs: the model's inputs. What is no array, such as `train=False`, stays static, and
+            a `jax.ShapeDtypeStruct` stands for zeros.
+        rules: those of `jx.reinit`, over the paths within `"params"`.
 
     >>> from flax import linen as nn
     >>> rules = {"bias": jx.initializers.ones}

@@ -167,6 +167,11 @@ def _next_key(rngs: PyTree, stream: str) -> jax.Array:
 class AlphaDropout(nnx.Dropout):
     """`jx.alpha_dropout`, with the arguments of `nnx.Dropout`, and a `fixed_point`.
 
+    Attributes:
+        rate: the probability that a unit is dropped.
+        fixed_point: the mean and the variance that are kept.
+        options: the other arguments of `nnx.Dropout`, such as `rngs`.
+
     >>> from flax import nnx
     >>> jx.nnx.AlphaDropout(1.0, rngs=nnx.Rngs(0))(jnp.ones(3)).tolist()
     [0.0, 0.0, 0.0]
@@ -208,8 +213,13 @@ def init[Model](
 ) -> Model:
     """Return `make_model(nnx.Rngs(key))` through `jx.fast_init`, and then apply `rules`.
 
-    Each variable goes where its sharding metadata says. `rules` are those of `jx.reinit`. They need
-    example inputs in `args`, for `model(*args)`.
+    Each variable goes where its sharding metadata says.
+
+    Args:
+        make_model: a function that builds the model from an `nnx.Rngs`.
+        key: a PRNG key.
+        args: example inputs for `model(*args)`, which only `rules` need.
+        rules: those of `jx.reinit`.
 
     >>> from flax import nnx
     >>> make = lambda rngs: nnx.Linear(3, 2, rngs=rngs)

@@ -19,6 +19,10 @@ class Bidirectional(Layer):
     The second output is reversed again and merged with the first: `"concat"`, `"add"`, `"mul"` or
     `"mean"`. Around a `LastTimeStep`, it merges the final state of each direction.
 
+    Attributes:
+        layer: the spec of each direction.
+        merge: how the two outputs are joined.
+
     >>> jx.bias_keys(jx.Bidirectional(jx.LSTM(4, 8)))
     ['forward/bias', 'backward/bias']
     """

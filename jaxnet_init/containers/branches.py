@@ -12,6 +12,10 @@ from jaxnet_init.core.wiring import Signal, Through
 class Residual(Layer):
     """`shortcut(x) + body(x)`, or `x + body(x)` without a shortcut. The shapes must be equal.
 
+    Attributes:
+        body: the branch.
+        shortcut: what the input goes through beside it, if anything.
+
     >>> jx.weight_keys(jx.Residual(jx.Dense(4, 8), jx.Dense(4, 8)))
     ['body/kernel', 'shortcut/kernel']
     """
@@ -35,7 +39,9 @@ class Residual(Layer):
 class Parallel(Layer):
     """Give every branch the input, and merge their outputs. Branches are named as in `Sequential`.
 
-    `merge` is `"concat"` (along the features), `"add"`, `"mul"` or `"mean"`.
+    Attributes:
+        branches: the layers, each as an argument of its own.
+        merge: `"concat"` (along the features), `"add"`, `"mul"` or `"mean"`.
 
     >>> spec = jx.Parallel(jx.Dense(4, 2), jx.Dense(4, 3))
     >>> jx.apply(spec, jx.init(spec, jax.random.key(0)), jnp.ones((8, 4))).shape

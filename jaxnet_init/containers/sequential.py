@@ -16,6 +16,9 @@ class Sequential(Layer):
     An unnamed layer is called by its type and a count of the unnamed siblings of that type, so
     adding a dropout renames nothing.
 
+    Attributes:
+        layers: the layers in order, each as an argument of its own.
+
     >>> jx.weight_keys(jx.Sequential(jx.Dense(4, 4), jx.Activation("selu"), jx.Dense(4, 2)))
     ['dense_0/kernel', 'dense_1/kernel']
     """

@@ -14,7 +14,7 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.destinations import home_of
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.host import host_buffer, host_copy, on_host
-from jaxnet_init.base.types import PyTree
+from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read
@@ -26,7 +26,12 @@ _MOST_COMPILED = 256  # arrays; more would take seconds to compile, so NumPy mov
 def flatten(spec: Spec, tree: PyTree, *, order: str = "C") -> jax.Array:
     """Join parameters or gradients into one vector, in declaration order.
 
-    `order="F"` lays each array out column-major. Floats of different widths take the wider one.
+    Floats of different widths take the wider one.
+
+    Args:
+        spec: any spec.
+        tree: its parameters, or a tree like them.
+        order: `"C"` lays each array out row-major, and `"F"` column-major.
 
     >>> params = {"kernel": jnp.array([[1, 2], [3, 4]]), "bias": jnp.array([5, 6])}
     >>> jx.flatten(jx.Dense(2, 2), params, order="F").tolist()
@@ -48,8 +53,13 @@ def flatten(spec: Spec, tree: PyTree, *, order: str = "C") -> jax.Array:
     return jax.device_put(vector, home_of(*arrays.values()))
 
 
-def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> Any:
+def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> PyTree:
     """Undo `flatten`. Arrays have the vector's dtype, unless their Param states its own.
+
+    Args:
+        spec: any spec.
+        vector: one number for each element of the parameters.
+        order: as for `flatten`.
 
     >>> jx.unflatten(jx.Dense(1, 2), jnp.arange(4.0))["bias"].tolist()
     [2.0, 3.0]
@@ -77,7 +87,7 @@ def unflatten(spec: Spec, vector: jax.typing.ArrayLike, *, order: str = "C") -> 
     return outline.nest(dict(zip(outline.params, arrays, strict=True)))
 
 
-def _common_dtype(arrays: dict[str, Any]) -> np.dtype:
+def _common_dtype(arrays: dict[str, jax.Array]) -> np.dtype:
     examples = {array.dtype: path for path, array in arrays.items()}
     if len({jnp.issubdtype(dtype, jnp.inexact) for dtype in examples}) > 1:
         found = ", ".join(f"{path!r} is {dtype}" for dtype, path in examples.items())
@@ -86,7 +96,7 @@ def _common_dtype(arrays: dict[str, Any]) -> np.dtype:
         return np.dtype(jnp.result_type(*examples or [np.float32]))
 
 
-def _split(vector: Any, shapes: tuple[tuple[int, ...], ...], order: str) -> list[Any]:
+def _split(vector: Any, shapes: tuple[Shape, ...], order: str) -> list[Any]:
     """Cut a vector into arrays. Those of a NumPy vector are views of it."""
     bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
     return [
@@ -96,7 +106,9 @@ def _split(vector: Any, shapes: tuple[tuple[int, ...], ...], order: str) -> list
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _compiled_split(vector: jax.Array, shapes: Any, order: str, dtypes: Any) -> list[jax.Array]:
+def _compiled_split(
+    vector: jax.Array, shapes: tuple[Shape, ...], order: str, dtypes: tuple[np.dtype, ...]
+) -> list[jax.Array]:
     return list(map(jnp.astype, _split(vector, shapes, order), dtypes, strict=True))
 
 

@@ -53,7 +53,12 @@ def init(
 
 
 def init_state(spec: Spec, *, sharding: Shardings = None) -> PyTree:
-    """Make a spec's running statistics, as a tree apart so that no optimiser touches them."""
+    """Make a spec's running statistics, as a tree apart so that no optimiser touches them.
+
+    Args:
+        spec: any spec.
+        sharding: as for `init`.
+    """
     outline = Outline(spec, "loaded")
     with own_transfers():
         key = jax.random.key(0)

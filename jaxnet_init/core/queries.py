@@ -13,6 +13,10 @@ from jaxnet_init.core.spec import Spec
 def describe(spec: Spec, *, dtype: DTypeLike | None = None) -> dict[str, Param]:
     """Return `{path: Param}` in declaration order, as `init` with this `dtype` would draw them.
 
+    Args:
+        spec: any spec.
+        dtype: as for `init`.
+
     >>> kernel = jx.describe(jx.Sequential(jx.Dense(4, 2)))["dense_0/kernel"]
     >>> kernel.shape, kernel.fan_in, kernel.init
     ((4, 2), 4.0, lecun_normal())
@@ -33,6 +37,9 @@ def resolve(table: Table, dtype: DTypeLike | None) -> Table:
 def num_params(spec: Spec) -> int:
     """Count the parameters' elements, frozen ones included.
 
+    Args:
+        spec: any spec.
+
     >>> jx.num_params([jx.Dense(4, 2), jx.Frozen(jx.Dense(2, 1))])
     13
     """
@@ -40,27 +47,49 @@ def num_params(spec: Spec) -> int:
 
 
 def param_keys(spec: Spec) -> list[str]:
-    """List the paths of all parameters, in declaration order."""
+    """List the paths of all parameters, in declaration order.
+
+    Args:
+        spec: any spec.
+    """
     return list(Outline.of(spec).params)
 
 
 def weight_keys(spec: Spec) -> list[str]:
-    """List the paths of the weights and embeddings."""
+    """List the paths of the weights and embeddings.
+
+    Args:
+        spec: any spec.
+    """
     return [path for path, param in Outline.of(spec).params.items() if param.role in WEIGHT_ROLES]
 
 
 def bias_keys(spec: Spec) -> list[str]:
-    """List the paths of the biases."""
+    """List the paths of the biases.
+
+    Args:
+        spec: any spec.
+    """
     return [path for path, param in Outline.of(spec).params.items() if param.role == "bias"]
 
 
 def is_weight(spec: Spec, path: str) -> bool:
-    """Whether the parameter at `path` is a weight or an embedding. An unknown path is an error."""
+    """Whether the parameter at `path` is a weight or an embedding. An unknown path is an error.
+
+    Args:
+        spec: any spec.
+        path: one of the paths of `param_keys`.
+    """
     return _role(spec, path) in WEIGHT_ROLES
 
 
 def is_bias(spec: Spec, path: str) -> bool:
-    """Whether the parameter at `path` is a bias. An unknown path is an error."""
+    """Whether the parameter at `path` is a bias. An unknown path is an error.
+
+    Args:
+        spec: any spec.
+        path: one of the paths of `param_keys`.
+    """
     return _role(spec, path) == "bias"
 
 

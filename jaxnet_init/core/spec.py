@@ -114,6 +114,9 @@ class Layer(_Module):
 
     Annotated fields become constructor arguments. They are static unless marked with `leaf`.
 
+    Attributes:
+        name: its name in paths. Without one, a container calls it by its type and a count.
+
     >>> class Gain(jx.Layer):
     ...     features: int
     ...
@@ -183,6 +186,9 @@ class Wrapper(_Module):
     """Subclass this to edit another spec's Params, its forward pass, or both.
 
     A wrapper adds no level to paths, so wrapping changes neither a checkpoint nor a random draw.
+
+    Attributes:
+        layer: the spec that is wrapped.
 
     >>> class Zeroed(jx.Wrapper):
     ...     def edit(self, table):
@@ -259,6 +265,9 @@ def unwrap(spec: Spec) -> Spec:
     """Strip the wrappers around a spec, or around each spec in a dict, list or tuple.
 
     A container, `Repeat` too, comes back with its children as they are.
+
+    Args:
+        spec: any spec.
 
     >>> jx.unwrap(jx.Frozen(jx.Frozen(jx.Dense(4, 2))))
     Dense(4, 2)

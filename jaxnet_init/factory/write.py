@@ -20,6 +20,9 @@ def to_config(spec: Spec) -> dict[str, Any]:
     Every field that is not None is written, so a config does not depend on defaults. What cannot
     be written, such as an array or an unregistered function, is an error with its path.
 
+    Args:
+        spec: what to write.
+
     >>> jx.to_config(jx.Activation("relu"))
     {'format_version': 1, 'type': 'Activation', 'function': 'relu'}
     """

@@ -75,6 +75,11 @@ def infer(fn: Callable[..., PyTree], params: PyTree, *args: PyTree) -> dict[str,
     This is `describe` of the adopted model, with its running statistics too. Fans count the
     connections that a unit really has. One that the function does not settle is None.
 
+    Args:
+        fn: the forward pass. It is traced, and not run.
+        params: the model in its own form.
+        args: example inputs.
+
     >>> params = {"w": jax.ShapeDtypeStruct((8, 32, 256), jnp.float32)}
     >>> heads = lambda params, x: jnp.einsum("bd,hkd->bhk", x, params["w"])
     >>> w = jx.infer(heads, params, jnp.ones((1, 256)))["w"]

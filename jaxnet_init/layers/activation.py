@@ -52,6 +52,9 @@ class Activation(Layer):
 
     `"gelu"` is the tanh form, as in Flax. `"gelu_tanh"` says so, and `"gelu_exact"` is PyTorch's.
 
+    Attributes:
+        function: a function of an array, or a name such as `"relu"`.
+
     >>> jx.apply(jx.Activation("relu"), {}, jnp.array([-1.0, 2.0])).tolist()
     [0.0, 2.0]
     """
@@ -74,6 +77,10 @@ class PReLU(Layer):
 
     There is one slope, or one for each of `features`. It has the role `scale`, so weight decay
     leaves it alone. It starts at Flax's 0.01, where PyTorch's is 0.25.
+
+    Attributes:
+        features: how many slopes there are along the last axis, or None for one.
+        negative_slope_init: the slope's first value, or an initializer.
 
     >>> spec = jx.PReLU(negative_slope_init=0.25)
     >>> jx.apply(spec, jx.init(spec, jax.random.key(0)), jnp.array([-2.0, 2.0])).tolist()

@@ -16,7 +16,13 @@ from jaxnet_init.layers.features import per_feature
 
 
 class Affine(Layer):
-    """A layer with kernels, which default to `lecun_normal()`, and biases, which default to 0."""
+    """A layer with kernels, which default to `lecun_normal()`, and biases, which default to 0.
+
+    Attributes:
+        use_bias: whether each kernel has a bias.
+        kernel_init: the kernels' initializer. None leaves it to rules, and then to the default.
+        bias_init: the biases' initializer, likewise.
+    """
 
     use_bias: bool = static(default=True, check=checks.flag, kw_only=True)
     kernel_init: InitializerLike | None = leaf(default=None, check=as_initializer, kw_only=True)

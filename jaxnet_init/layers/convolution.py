@@ -24,6 +24,19 @@ from jaxnet_init.layers.windows import Axis, Padding, Pads, Sizes
 
 
 class _Convolution(Affine):
+    """What plain and transposed convolutions share.
+
+    Attributes:
+        in_features, out_features: the channels of the input and of the output.
+        kernel_size: the window's size along each of 1 to 3 dimensions.
+        strides: one step for all dimensions, or one for each.
+        padding: `"SAME"`, `"VALID"`, `"CAUSAL"` (1 dimension), one amount for every side, or for
+            each dimension an amount or (before, after). With a stride, `"SAME"` pads unevenly:
+            PyTorch's `padding=1` in a `Conv` is `padding=1` here.
+        dilation: the distance between the window's taps, for all dimensions or for each.
+        groups: how many groups the channels form. `in_features` makes it depthwise.
+    """
+
     _transposed: ClassVar[bool]
 
     in_features: int = static(check=checks.size)
@@ -103,13 +116,6 @@ class Conv(_Convolution):
 
     The kernel is (*kernel_size, in_features / groups, out_features). Fan-in is window × in /
     groups, and fan-out is window × out / groups / stride.
-
-    Attributes:
-        strides: one step for all dimensions, or one for each; `dilation` likewise.
-        padding: `"SAME"`, `"VALID"`, `"CAUSAL"` (1 dimension), one amount for every side, or for
-            each dimension an amount or (before, after). With a stride, `"SAME"` pads unevenly:
-            PyTorch's `padding=1` is `padding=1` here.
-        groups: how many groups the channels form. `in_features` makes it depthwise.
 
     >>> kernel = jx.describe(jx.Conv(256, 256, (3, 3), groups=256))["kernel"]
     >>> kernel.shape, kernel.fan_in, kernel.fan_out

@@ -19,6 +19,9 @@ class Dense(Affine):
 
     The kernel defaults to `lecun_normal()` and the bias to zeros. The bias sees the layer's fans.
 
+    Attributes:
+        in_features, out_features: the length of the last axis of the input and of the output.
+
     >>> jx.param_keys(jx.Dense(4, 2, kernel_init=jx.initializers.he_normal()))
     ['kernel', 'bias']
     """

@@ -17,6 +17,12 @@ from jaxnet_init.noise.selu import STANDARD, as_fixed_point
 
 
 class _Noise(Layer):
+    """What the layers of noise share.
+
+    Attributes:
+        broadcast_dims: the axes along which one draw is shared.
+    """
+
     may_draw = True
 
     broadcast_dims: tuple[int, ...] = static(default=(), check=checks.integers, kw_only=True)
@@ -31,6 +37,10 @@ class _Noise(Layer):
 class AlphaDropout(_Noise):
     """`alpha_dropout` in training, with the key `key_for(key, path)`; otherwise nothing.
 
+    Attributes:
+        rate: the probability that a unit is dropped.
+        fixed_point: the mean and the variance that are kept.
+
     >>> x = jnp.ones(3)
     >>> jx.apply(jx.AlphaDropout(1.0), {}, x, key=jax.random.key(0), train=True).tolist()
     [0.0, 0.0, 0.0]
@@ -44,7 +54,11 @@ class AlphaDropout(_Noise):
 
 
 class Dropout(_Noise):
-    """`dropout` in training; otherwise nothing."""
+    """`dropout` in training; otherwise nothing.
+
+    Attributes:
+        rate: the probability that a unit is dropped.
+    """
 
     rate: Scalar = leaf(check=checks.probability)
 
@@ -53,7 +67,11 @@ class Dropout(_Noise):
 
 
 class GaussianDropout(_Noise):
-    """`gaussian_dropout` in training; otherwise nothing."""
+    """`gaussian_dropout` in training; otherwise nothing.
+
+    Attributes:
+        rate: the noise has the variance of ordinary dropout at this rate.
+    """
 
     rate: Scalar = leaf(check=checks.probability)
 
@@ -62,7 +80,11 @@ class GaussianDropout(_Noise):
 
 
 class GaussianNoise(_Noise):
-    """`gaussian_noise` in training; otherwise nothing."""
+    """`gaussian_noise` in training; otherwise nothing.
+
+    Attributes:
+        stddev: the standard deviation of the noise.
+    """
 
     stddev: Scalar = leaf(check=checks.non_negative)
 

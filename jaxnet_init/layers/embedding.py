@@ -17,6 +17,14 @@ from jaxnet_init.layers.features import as_sequence, per_feature
 
 
 class _Table(Layer):
+    """What the layers that look vectors up share.
+
+    Attributes:
+        num: how many vectors there are.
+        features: the length of each.
+        embedding_init: the table's initializer.
+    """
+
     num: int = static(check=checks.size)
     features: int = static(check=checks.size)
     embedding_init: InitializerLike | None = leaf(default=None, check=as_initializer, kw_only=True)

@@ -24,7 +24,14 @@ from jaxnet_init.layers.features import per_feature, with_width
 
 
 class Norm(Layer):
-    """What the norms share."""
+    """What the norms share.
+
+    Attributes:
+        features: the length of the last axis.
+        epsilon: what is added to the variance before its root is taken.
+        use_scale: whether there is a trained `scale`.
+        scale_init: its initializer, by default ones.
+    """
 
     is_precise = True
 
@@ -45,6 +52,13 @@ class Norm(Layer):
 
 
 class _Shifted(Norm):
+    """A norm that may have a bias.
+
+    Attributes:
+        use_bias: whether there is a trained `bias`.
+        bias_init: its initializer, by default zeros.
+    """
+
     use_bias: bool = static(default=True, check=checks.flag, kw_only=True)
     bias_init: InitializerLike | None = leaf(default=None, check=as_initializer, kw_only=True)
 
@@ -75,7 +89,11 @@ class RMSNorm(Norm):
 
 
 class GroupNorm(_Shifted):
-    """Normalise each example's groups of features over all their positions (Wu and He, 2018)."""
+    """Normalise each example's groups of features over all their positions (Wu and He, 2018).
+
+    Attributes:
+        num_groups: how many groups the features form.
+    """
 
     num_groups: int = static(default=32, check=checks.size)
 
@@ -99,6 +117,9 @@ class BatchNorm(_Shifted):
     Training uses the batch's statistics, and sets `mean = momentum × mean + (1 - momentum) × the
     batch's`, and `var` likewise. Otherwise it uses those two. As in Flax, `var` follows the biased
     variance; PyTorch's follows the unbiased one, and its `momentum` is 1 - momentum.
+
+    Attributes:
+        momentum: the weight of the old statistics in each update.
 
     >>> spec = jx.BatchNorm(1, momentum=0.5)
     >>> params, state = jx.init(spec, jax.random.key(0)), jx.init_state(spec)

@@ -20,6 +20,14 @@ from jaxnet_init.layers.windows import Axis, Padding, Pads, Sizes
 
 
 class _Pool(Layer):
+    """What the pools with a window share.
+
+    Attributes:
+        window: its size along each of 1 to 3 dimensions.
+        strides: one step for all dimensions, or one for each. It defaults to the window.
+        padding: as for `Conv`.
+    """
+
     window: Sizes = static(check=windows.as_sizes)
     strides: int | Sizes | None = static(default=None, check=windows.as_steps, kw_only=True)
     padding: Padding = static(default="VALID", check=windows.as_padding, kw_only=True)
@@ -101,8 +109,9 @@ def _global_mean(x: jax.Array, mask: masks.Mask) -> jax.Array:
 class Flatten(Layer):
     """Join all axes after the batch into one, features fastest. Masked steps give zeros.
 
-    With `channels_first=True` the features are slowest, as when PyTorch flattens an image.
-    `Pretrained` asks you to state it where the order matters.
+    Attributes:
+        channels_first: whether the features are slowest instead, as when PyTorch flattens an image.
+            `Pretrained` asks you to state it where the order matters.
     """
 
     channels_first: bool | None = static(default=None, check=checks.flag, kw_only=True)

@@ -30,7 +30,14 @@ type Act = Callable[[jax.Array], jax.Array]
 
 
 class Recurrent(Affine):
-    """What the cells share. Each says how many gates and states it has, and writes `_step`."""
+    """What the cells share. Each says how many gates and states it has, and writes `_step`.
+
+    Attributes:
+        in_features: the width of the input.
+        hidden: the width of the state and of the output.
+        activation: a function or its name, as for `Activation`.
+        recurrent_kernel_init: the initializer of `recurrent_kernel`, by default `orthogonal()`.
+    """
 
     _gates: ClassVar[int]
     _states: ClassVar[tuple[str, ...]] = ("h",)
@@ -100,8 +107,11 @@ class LSTM(Recurrent):
     """A long short-term memory, with the leaves of `RNN` and the gates i, f, g, o side by side.
 
     `c = σ(f) c + σ(i) activation(g)`, and `h = σ(o) activation(c)`. Each gate is initialised as a
-    layer of its own. `forget_bias` is where the bias of f starts, in place of a `bias_init`. Left
-    out, it is 1 unless a rule says otherwise.
+    layer of its own.
+
+    Attributes:
+        forget_bias: where the bias of f starts, in place of a `bias_init`. Left out, it is 1 unless
+            a rule says otherwise.
 
     >>> jx.init(jx.LSTM(4, 1), jax.random.key(0))["bias"].tolist()
     [0.0, 1.0, 0.0, 0.0]
@@ -136,6 +146,9 @@ class GRU(Recurrent):
     """A gated recurrent unit in PyTorch's form, with the gates r, z, n side by side.
 
     `n = activation(x Wn + bn + r (h Un + recurrent_bias))`, and `h = (1 - z) n + z h`.
+
+    Attributes:
+        recurrent_bias_init: the initializer of `recurrent_bias`, by default zeros.
 
     >>> jx.param_keys(jx.GRU(4, 8))
     ['kernel', 'recurrent_kernel', 'bias', 'recurrent_bias']

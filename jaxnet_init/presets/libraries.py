@@ -118,6 +118,9 @@ class dl4j(Preset):
     a depthwise one counts its multiplier as out. An embedding's fan-in is 1. Both kernels of an
     LSTM have fan-in hidden and fan-out in + hidden. The output kernel of attention has the size of
     one head as its fan-out. `XAVIER_LEGACY` goes by the first two axes of that library's layout.
+
+    Attributes:
+        name: one of the names of that library's `WeightInit`.
     """
 
     name: str = static(default="XAVIER", check=as_dl4j_name)

@@ -15,6 +15,12 @@ from jaxnet_init.random.keys import key_for
 
 
 class _Noisy(Wrapper):
+    """What the wrappers that perturb weights share.
+
+    Attributes:
+        roles: the roles of the parameters that get noise.
+    """
+
     may_draw = True
 
     roles: tuple[str, ...] = static(default=WEIGHT_ROLES, check=as_roles, kw_only=True)
@@ -36,6 +42,9 @@ class DropConnect(_Noisy):
 
     The batch shares one mask, and kept weights are divided by 1 - rate.
 
+    Attributes:
+        rate: the probability that a weight is dropped.
+
     >>> spec, key = jx.DropConnect(jx.Dense(4, 2), 1.0), jax.random.key(0)
     >>> jx.apply(spec, jx.init(spec, key), jnp.ones(4), key=key, train=True).tolist()
     [0.0, 0.0]
@@ -48,7 +57,12 @@ class DropConnect(_Noisy):
 
 
 class WeightNoise(_Noisy):
-    """Add N(0, stddev²) to what `DropConnect` would drop, or multiply it by N(1, stddev²)."""
+    """Add N(0, stddev²) to what `DropConnect` would drop, or multiply it by N(1, stddev²).
+
+    Attributes:
+        stddev: the standard deviation of the noise.
+        multiplicative: whether the noise multiplies the weights.
+    """
 
     stddev: Scalar = leaf(check=checks.non_negative)
     multiplicative: bool = static(default=False, check=checks.flag, kw_only=True)

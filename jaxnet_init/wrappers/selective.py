@@ -10,7 +10,11 @@ from jaxnet_init.core.spec import Wrapper
 
 
 class Selective(Wrapper):
-    """Changes the Params that `where` matches, or all of them."""
+    """Changes the Params that `where` matches, or all of them.
+
+    Attributes:
+        where: a selector or a tuple of them, for the parameters that it reaches. None means all.
+    """
 
     where: tuple[select, ...] | None = static(
         default=None, check=checks.optional(as_selectors), kw_only=True

@@ -103,6 +103,9 @@ class MaskZero(Wrapper):
 
     Those steps give zeros. The mask holds for this layer and for all that follow it.
 
+    Attributes:
+        value: what marks a step as padding.
+
     >>> x = jnp.array([[[0.0], [3.0], [5.0], [0.0]]])
     >>> jx.apply(jx.MaskZero(jx.GlobalAvgPool()), {}, x).tolist()
     [[4.0]]

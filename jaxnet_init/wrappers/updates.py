@@ -11,8 +11,11 @@ from jaxnet_init.wrappers.selective import Selective
 class Constrained(Selective):
     """Project the weights and embeddings, or the parameters of `roles`, after each update.
 
-    `constraint` is one of `jx.constraints`, or a function from one slice's array to another.
-    Inner constraints apply before outer ones. `where`, a selector, narrows what it reaches.
+    Inner constraints apply before outer ones.
+
+    Attributes:
+        constraint: one of `jx.constraints`, or a function from one slice's array to another.
+        roles: the roles of the parameters that are projected.
 
     >>> spec = jx.Constrained(jx.Dense(4, 2), jx.constraints.max_norm(3))
     >>> jx.describe(spec)["kernel"].constraints
@@ -31,8 +34,11 @@ class Constrained(Selective):
 class Scaled(Selective):
     """Multiply a spec's learning rate by `lr`, and with `decay=False` keep weight decay off it.
 
-    Nested factors multiply, and decay stays off once any wrapper turns it off. `where`, a
-    selector, narrows what it reaches.
+    Nested factors multiply, and decay stays off once any wrapper turns it off.
+
+    Attributes:
+        lr: the factor on the updates.
+        decay: whether weight decay may apply.
 
     >>> jx.describe(jx.Scaled(jx.Scaled(jx.Dense(4, 2), lr=0.5), lr=0.5))["bias"].lr
     0.25
