@@ -39,7 +39,7 @@ accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 accelerator: $(VENV)/has-test
 	$(INSTALL) "jax[$(JAX_BUILD)]"
 	$(BIN)/python -m pytest -q -m "not slow" tests/random tests/noise tests/core/test_*init.py \
-		tests/core/test_destinations.py tests/interop/test_fast_init*.py
+		tests/core/test_destinations.py tests/layers/test_attention.py tests/interop/test_fast_init*.py
 	$(BIN)/python -m benchmarks.accelerator
 
 peers: $(VENV)/has-peers

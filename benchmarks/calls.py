@@ -39,7 +39,28 @@ def on_accelerator(torch: bool) -> dict[str, dict[str, float]]:
     }
     if torch:
         calls["PyTorch"] = _in_torch((4096, 4096), lambda nn, x: nn.init.sparse_(x, 0.9))
-    return times | {"`sparse`, 4,096 × 4,096": medians(calls, 3)}
+    return times | {"`sparse`, 4,096 × 4,096": medians(calls, 3)} | _attention()
+
+
+def _attention() -> dict[str, dict[str, float]]:
+    import jax
+    import jax.numpy as jnp
+
+    import jaxnet_init as jx
+    from benchmarks.harness import medians
+
+    spec = jx.MultiHeadAttention(1024, 16, num_kv_heads=4, rope_theta=1e4, causal=True)
+    params, x = jx.init(spec, jax.random.key(0)), jnp.ones((4, 4096, 1024))
+
+    @jax.jit
+    @jax.grad
+    def grads(params, spec, x):
+        return jx.apply(jx.ComputeDtype(jx.Repeat(spec, 1), jnp.bfloat16), params, x).sum()
+
+    params = jax.tree.map(lambda array: array[None], params)
+    specs = {"`jx.MultiHeadAttention`": spec, "With `fused=False`": spec.replace(fused=False)}
+    calls = {name: functools.partial(grads, params, each, x) for name, each in specs.items()}
+    return {"Gradient of causal attention in bfloat16, 4 × 4,096 × 1,024": medians(calls, 11)}
 
 
 def _in_torch(shape, function):

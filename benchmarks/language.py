@@ -11,9 +11,9 @@ from flax import nnx
 
 import jaxnet_init as jx
 from benchmarks.harness import OURS, medians, report, seconds, verdict
-from benchmarks.tuning import DEPTH, IDS, Stepper, of_spec
+from benchmarks.tuning import DEPTH, IDS, SIZES, Stepper, of_spec
 from examples import llama
-from examples.smollm2 import Llama
+from examples.smollm2 import Block, Llama
 
 PROMPT, NEW = 16, 50
 
@@ -78,15 +78,36 @@ def _steps(spec, params) -> None:
     )
 
 
+class _Scanned(Llama):
+    def __init__(self, rngs: nnx.Rngs, tokens: int) -> None:
+        super().__init__(rngs, tokens, depth=0)
+        keys = jax.random.split(rngs(), DEPTH)
+        self.stack = nnx.vmap(lambda key: Block(*SIZES, 1e5, nnx.Rngs(key)))(keys)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        blocks = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)
+        return self.tokens.attend(self.last_norm(blocks(self.tokens(ids), self.stack)))
+
+
 def training() -> None:
-    graph, params = nnx.split(Llama(nnx.Rngs(0), tokens=2000, depth=DEPTH))
-    steps = {
-        OURS: of_spec(llama.llama(tokens=2000, depth=DEPTH)),
-        "NNX": Stepper(lambda p: nnx.merge(graph, p)(IDS), optax.adamw(1e-4), params),
+    def of_nnx(model: nnx.Module) -> Stepper:
+        graph, params = nnx.split(model)
+        return Stepper(lambda p: nnx.merge(graph, p)(IDS), optax.adamw(1e-4), params)
+
+    scanned = llama.llama(tokens=2000, depth=DEPTH)
+    tokens, stack, *rest = scanned.layers
+    forms = {
+        "scanned": (scanned, _Scanned(nnx.Rngs(0), 2000)),
+        "unrolled": (
+            jx.Sequential(tokens, *[stack.layer] * DEPTH, *rest),
+            Llama(nnx.Rngs(0), 2000, DEPTH),
+        ),
     }
-    title = f"An AdamW step of {DEPTH} blocks of SmolLM2, 4 × 64 tokens"
-    report(title, medians(steps, 21), {"NNX": 1})
-    print("  " + ", ".join(f"{name} {step.megabytes():.0f} MB" for name, step in steps.items()))
+    for form, (spec, model) in forms.items():
+        steps = {OURS: of_spec(spec), "NNX": of_nnx(model)}
+        title = f"An AdamW step of {DEPTH} blocks of SmolLM2, {form}, 4 × 64 tokens"
+        report(title, medians(steps, 15), {"NNX": 1})
+        print("  " + ", ".join(f"{name} {step.megabytes():.0f} MB" for name, step in steps.items()))
 
 
 def window() -> None:

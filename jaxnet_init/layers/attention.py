@@ -21,7 +21,7 @@ from jaxnet_init.core.side_inputs import OPTIONS
 from jaxnet_init.core.spec import Cache, Spec, looks_ahead
 from jaxnet_init.core.wiring import Signal, Through
 from jaxnet_init.layers import history, mixing
-from jaxnet_init.layers.affine import Affine, affine
+from jaxnet_init.layers.affine import Affine, add_bias, affine
 from jaxnet_init.layers.features import as_sequence, promoted
 from jaxnet_init.layers.normalization import rms_norm
 from jaxnet_init.noise.plain import dropout
@@ -145,7 +145,7 @@ class MultiHeadAttention(Affine):
         names = ("keys", "values", "steps", "length")[: 4 if self.window else 3]
         cache = {n: ctx.cached(n) for n in names if ctx.has_cache and self.context is None}
         reach = mixing.Reach(self.causal, self.window)
-        settings = _Settings(reach, self.rope_theta, self.norm_epsilon, self.fused)
+        settings = _Settings(reach, self.rope_theta, self.norm_epsilon, self.fused, ctx.has_cache)
         context = self._context(x, ctx)
         y, cache = _attend(params, x, ctx.mask, context, cache, key, self.dropout_rate, settings)
         for name, array in cache.items():
@@ -172,6 +172,7 @@ class _Settings(NamedTuple):
     rope_theta: float | None
     norm_epsilon: float
     fused: bool
+    is_piece: bool
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -205,6 +206,8 @@ def _attend(
         k, v = (masks.blank(heads, is_inside) for heads in (k, v))  # or NaN would reach the others
         mixed, kept = _with_earlier(q, k, v, real, places, cache, settings.reach, noise)
         mixed, cache = masks.blank(mixed, is_inside, np.nan), kept | {"steps": steps}
+    elif context and settings.is_piece and noise is None and _has_few_queries(q, params):
+        mixed = _unprojected(q, source, real, params)
     else:
         mixed = mixing.attend(q, k, v, real, settings.reach, noise, may_fuse=settings.fused)
     if context and real is not None:
@@ -236,6 +239,26 @@ def _with_earlier(
     )
     mixed = mixing.in_window(masks.pack(q, real), k, v, is_filled, reach, noise)
     return masks.unpack(mixed, real), {"keys": keys, "values": values}
+
+
+def _has_few_queries(q: jax.Array, params: PyTree) -> bool:
+    _, shared, size = params["key"]["kernel"].shape
+    return "key_norm" not in params and 2 * q.shape[1] * q.shape[2] <= shared * size
+
+
+def _unprojected(q: jax.Array, source: jax.Array, real: Mask, params: PyTree) -> jax.Array:
+    """Attend to a context without making its keys and values again for every piece.
+
+    The key kernel is applied to the queries, and the value kernel to the mixture. The key bias adds
+    the same to all of a query's logits, so it drops out.
+    """
+    (width, shared, size), source = params["key"]["kernel"].shape, source[:, None]
+    groups = q.reshape(*q.shape[:2], shared, -1, size) * (width / size) ** 0.5
+    wide = jnp.einsum("bqhgd,fhd->bqhgf", groups, params["key"]["kernel"])
+    sees = None if real is None else real[:, None]
+    mixed = mixing.mix(jax.lax.collapse(wide, 2, 4), source, source, sees, None).reshape(wide.shape)
+    mixed = jnp.einsum("bqhgf,fhd->bqghd", mixed, params["value"]["kernel"])
+    return add_bias(mixed, params["value"].get("bias")).swapaxes(2, 3).reshape(q.shape)
 
 
 def _room(cache: Cache, window: int | None) -> jax.typing.ArrayLike:

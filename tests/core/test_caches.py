@@ -210,3 +210,20 @@ def test_a_sharded_batch_runs_in_pieces(axis_type, key):
         params, (x, real) = jax.device_put(params, jax.P()), jax.device_put((X, mask), jax.P("a"))
         pieces = in_pieces(spec, params, x, [3, 6], real)
     assert_close(pieces, whole)
+
+
+def test_a_step_of_cross_attention_does_not_project_its_context(key):
+    spec = jx.MultiHeadAttention(
+        4, 4, num_kv_heads=2, head_dim=32, context="memory", context_features=64
+    )
+    params = jax.tree.map(lambda array: array / 4, scrambled(jx.init(spec, key)))
+    inputs = {"memory": normals(2, 200, 64), "memory_mask": np.arange(200) < np.array([[50], [0]])}
+    pieces = in_pieces(spec, params, X, [1, 2], **inputs)
+    assert_close(pieces, jx.apply(spec, params, X, **inputs))
+
+    def work(call, *cache):
+        return (
+            call.lower(spec, params, *cache, X[:, :1], **inputs).compile().cost_analysis()["flops"]
+        )
+
+    assert work(step, {}) < work(jax.jit(jx.apply)) / 5
