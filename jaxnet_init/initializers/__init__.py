@@ -5,6 +5,7 @@ from jaxnet_init.initializers.constants import (
     ones,
     ones_init,
     per_gate,
+    prior,
     zeros,
     zeros_init,
 )
@@ -19,6 +20,7 @@ from jaxnet_init.initializers.given import supplied
 from jaxnet_init.initializers.matrices import delta_orthogonal, identity, orthogonal, sparse
 from jaxnet_init.initializers.protocol import Initializer
 from jaxnet_init.initializers.schemes import dl4j, singa
+from jaxnet_init.initializers.upsampling import bilinear, icnr
 from jaxnet_init.initializers.variance import (
     glorot_normal,
     glorot_uniform,
@@ -35,6 +37,7 @@ from jaxnet_init.initializers.variance import (
 
 __all__ = [
     "Initializer",
+    "bilinear",
     "binomial",
     "constant",
     "delta_orthogonal",
@@ -43,6 +46,7 @@ __all__ = [
     "glorot_uniform",
     "he_normal",
     "he_uniform",
+    "icnr",
     "identity",
     "kaiming_normal",
     "kaiming_uniform",
@@ -54,6 +58,7 @@ __all__ = [
     "ones_init",
     "orthogonal",
     "per_gate",
+    "prior",
     "singa",
     "sparse",
     "supplied",

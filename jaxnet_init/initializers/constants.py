@@ -1,5 +1,7 @@
 """Constants. None of these looks at its key."""
 
+import math
+
 import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -9,7 +11,7 @@ from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.host import copy_into, numpy_for
 from jaxnet_init.base.types import Array
 from jaxnet_init.base.values import leaf, static
-from jaxnet_init.initializers.protocol import Initializer, elementwise
+from jaxnet_init.initializers.protocol import Initializer, elementwise, require_floats
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.random.draws import Draw
 
@@ -62,6 +64,44 @@ class per_gate(Initializer):
             )
         xp = numpy_for(*self.values)
         return elementwise(target, None, xp.repeat(xp.array(self.values), width // gates))
+
+
+def _as_chance(value: object, name: str) -> Scalar:
+    chance = checks.probability(value, name)
+    if isinstance(chance, float) and chance in (0, 1):
+        raise ValueError(f"{name} is {chance}, which needs an infinite bias; keep it inside (0, 1)")
+    return chance
+
+
+def _as_chances(value: object, name: str) -> Scalar | tuple[Scalar, ...]:
+    value = np.asarray(value).tolist() if checks.is_concrete(value) else value
+    is_several = isinstance(value, tuple | list)
+    return (checks.one_or_several(_as_chance) if is_several else _as_chance)(value, name)
+
+
+class prior(Initializer):
+    """The bias ln(p / (1 - p)), with which a sigmoid starts at probability p (Lin et al., 2017).
+
+    Attributes:
+        p: one probability for all outputs, or a sequence with one for each.
+
+    >>> round(float(jx.initializers.prior(0.01)(jax.random.key(0), ())), 3)
+    -4.595
+    """
+
+    p: Scalar | tuple[Scalar, ...] = leaf(check=_as_chances)
+
+    def plan(self, target: Target) -> Draw:
+        require_floats(target)
+        xp = numpy_for(*jax.tree.leaves(self.p))
+        p = xp.asarray(self.p)
+        if p.ndim and p.size != math.prod(target.slice_shape):
+            raise ValueError(
+                f"p has {p.size} probabilities for a bias of shape {target.slice_shape}; "
+                "pass one, or one for each output"
+            )
+        p = p.reshape(target.slice_shape) if p.ndim else p
+        return elementwise(target, None, xp.log(p) - xp.log1p(-p))
 
 
 class _Fixed(Initializer):

@@ -61,6 +61,13 @@ class Initializer(Value):
         """Return values of `target.shape` for one slice, in `target.dtype` (float32 or wider)."""
         raise NotImplementedError(f"{type(self).__name__} must define draw(self, key, target)")
 
+    def key_path(self, path: str) -> str:
+        """The path whose key `init` uses for the parameter at `path`.
+
+        Parameters that are drawn together, as the factors of one product are, return the same.
+        """
+        return path
+
     def plan(self, target: Target) -> Draw | None:
         """If the elements are independent, describe them, so that draws can be batched."""
         return None

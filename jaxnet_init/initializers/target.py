@@ -35,6 +35,8 @@ class Target(Value):
         groups: the outputs form this many groups, each with inputs of its own.
         blocks: the outputs are this many layers side by side, such as an LSTM's four gates.
         stacked: this many leading axes index independent slices.
+        upsampling: for a transposed convolution, the stride on each axis of the window, and the
+            padding before the upsampled input, if the kernel is applied without a flip.
     """
 
     shape: Shape = static(check=checks.shape)
@@ -46,6 +48,9 @@ class Target(Value):
     groups: int = static(default=1, check=checks.size, kw_only=True)
     blocks: int = static(default=1, check=checks.size, kw_only=True)
     stacked: int = static(default=0, check=checks.count, kw_only=True)
+    upsampling: tuple[Shape, ...] | None = static(
+        default=None, check=checks.one_or_several(checks.integers), kw_only=True
+    )
 
     def check(self) -> None:
         if max((self.size, *self.shape)) > 2**_MOST_BITS:
@@ -57,6 +62,10 @@ class Target(Value):
             raise ValueError(f"stacked is {self.stacked}; shape {self.shape} has fewer axes")
         if (self.in_axes, self.out_axes) != ((-2,), (-1,)):
             self._axis_order()
+        if any(len(axis) != 2 or axis[0] < 1 for axis in self.upsampling or ()):
+            raise ValueError(
+                f"upsampling is {self.upsampling}; pass (stride, padding) for each window axis"
+            )
         if (parts := self.groups * self.blocks) > 1:
             axes = checks.axes_of(self.slice_shape, self.out_axes, "out_axes")
             if (outputs := _size(self.slice_shape, axes)) % parts:

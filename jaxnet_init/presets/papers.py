@@ -15,11 +15,8 @@ from jaxnet_init.initializers.variance import MODES, fan
 from jaxnet_init.layers.activation import Activate, as_activation
 from jaxnet_init.layers.embedding import PositionEmbedding
 from jaxnet_init.presets.moments import edge_of_chaos
+from jaxnet_init.presets.network import is_kernel
 from jaxnet_init.presets.protocol import Chooser, Preset
-
-
-def _is_kernel(site: ParamInLayer) -> bool:
-    return site.param.role == "weight" and site.param.default_init is None
 
 
 def _branches(wiring: Wiring) -> list[Branch]:
@@ -41,7 +38,7 @@ class self_normalizing(Preset):
     def choose(self, site: ParamInLayer) -> Initializer:
         if site.param.role == "embedding":
             return normal(1.0)
-        return variance_scaling(1, "fan_in", "normal") if _is_kernel(site) else site.param.default
+        return variance_scaling(1, "fan_in", "normal") if is_kernel(site) else site.param.default
 
 
 class he(Preset):
@@ -53,7 +50,7 @@ class he(Preset):
     mode: str = static(default="fan_in", check=checks.one_of(MODES))
 
     def choose(self, site: ParamInLayer) -> Initializer:
-        return variance_scaling(2, self.mode, "normal") if _is_kernel(site) else site.param.default
+        return variance_scaling(2, self.mode, "normal") if is_kernel(site) else site.param.default
 
 
 class gpt2(Preset):
@@ -72,7 +69,7 @@ class gpt2(Preset):
         lasts = {path for branch in found for path in branch.chain.last}
 
         def choose(site: ParamInLayer) -> Initializer:
-            if not (_is_kernel(site) or site.param.role == "embedding"):
+            if not (is_kernel(site) or site.param.role == "embedding"):
                 return site.param.default
             if isinstance(site.layer, PositionEmbedding):
                 return normal(self.stddev / 2)
@@ -106,7 +103,7 @@ class fixup(Preset):
         zeroed.update(wiring().chain().last)
 
         def choose(site: ParamInLayer) -> Initializer:
-            if not _is_kernel(site):
+            if not is_kernel(site):
                 return site.param.default
             if site.path in zeroed:
                 return zeros
@@ -140,7 +137,7 @@ class critical(Preset):
             param = site.param
             if param.role == "bias" and param.fan_in and param.default_init is None and bias:
                 return normal(bias)
-            if not _is_kernel(site):
+            if not is_kernel(site):
                 return param.default
             window, inputs, _, outputs = param.kernel()
             rows, fan_in = math.prod(window) * inputs, fan(param, "fan_in")

@@ -6,6 +6,7 @@ from jaxnet_init.base.values import Value
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.core.wiring import Wiring
 from jaxnet_init.initializers.protocol import Initializer
+from jaxnet_init.presets.network import Network
 
 type Chooser = Callable[[ParamInLayer], Initializer | None]
 
@@ -33,6 +34,13 @@ class Preset(Value):
         `wiring()` has its residual `branches()`, and the `chain()` of weight layers in series.
         """
         return self.choose
+
+    def chooser_for(self, network: Network) -> Chooser:
+        """`choose`, for a preset that has to see the other parameters too.
+
+        `network` has their `table`, their `sites`, and the `wiring` that `chooser` is given.
+        """
+        return self.chooser(lambda: network.wiring)
 
     def __repr__(self) -> str:
         is_built_in = type(self).__module__.startswith(f"{__package__}.")

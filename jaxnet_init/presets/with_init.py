@@ -10,9 +10,9 @@ from jaxnet_init.core.node import Node, ParamInLayer
 from jaxnet_init.core.outline import walk
 from jaxnet_init.core.selectors import BySelector, by_selector, last_matches, shown
 from jaxnet_init.core.spec import Wrapper
-from jaxnet_init.core.spec_wiring import wiring_of
 from jaxnet_init.initializers.given import Given
 from jaxnet_init.initializers.protocol import Initializer, InitializerLike, as_initializer
+from jaxnet_init.presets.network import Network
 from jaxnet_init.presets.protocol import Chooser, Preset
 
 type Rules = Preset | BySelector[InitializerLike | Preset]
@@ -51,17 +51,17 @@ class WithInit(Wrapper):
 
     def check(self) -> None:
         if not isinstance(self.rules, Preset):
-            last_matches(self.rules, _drawn_sites(walk(self.layer)), "rules")
+            last_matches(self.rules, Network(walk(self.layer)).sites, "rules")
 
     def choose_inits(self, inner: Node, *, load: bool) -> dict[str, Initializer]:
-        sites = _drawn_sites(inner)
+        network = Network(inner)
+        sites = network.sites
         if isinstance(self.rules, Preset):
             choices = {site.path: self.rules for site in sites}
         else:
             choices = last_matches(self.rules, sites, "rules")
         # Each layer may have a rule, so equal presets share one reading of the network.
-        wiring = functools.cache(lambda: wiring_of(inner))
-        chooser = functools.cache(lambda preset: preset.chooser(wiring))
+        chooser = functools.cache(lambda preset: preset.chooser_for(network))
         chosen: dict[str, Initializer] = {}
         for site in sites:
             init: Initializer | Preset | None = (
@@ -85,10 +85,6 @@ class WithInit(Wrapper):
             return super()._arguments()
         rules = ", ".join(f"{shown(selector)}: {choice!r}" for selector, choice in self.rules)
         return [repr(self.layer), f"{{{rules}}}"]
-
-
-def _drawn_sites(node: Node) -> list[ParamInLayer]:
-    return [s for s in node.sites() if s.param.role != "statistic" and s.param.is_stored]
 
 
 def _checked_choice(choose: Chooser, site: ParamInLayer) -> Initializer | None:

@@ -52,6 +52,9 @@ class _Fitted(Initializer):
     init: Initializer = leaf()
     factors: Factors
 
+    def key_path(self, path: str) -> str:
+        return self.init.key_path(path)
+
     def plan(self, target: Target) -> Draw | None:
         draw = self.init.plan(target)
         if draw is None or draw.distribution is distributions.log_normal:
@@ -108,7 +111,7 @@ def _measured(init: Initializer, target: Target) -> tuple[Array, Array, int]:
     if isinstance(init, original):
         values = init.values
     else:
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             values = init.fill(jax.random.key(0), target)
     assert values is not None
     if not isinstance(values, jax.core.Tracer):
