@@ -15,12 +15,20 @@ class Constraint(Value):
     """Subclass this for a constraint that needs to know which weights belong to one unit."""
 
     def project(self, weights: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-        """Return the nearest allowed values. `axes` span one unit's incoming weights."""
+        """Return the nearest allowed values.
+
+        Args:
+            weights: one parameter, or one slice of a stacked one.
+            axes: the axes along which one unit's incoming weights lie.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define project(self, weights, axes)")
 
 
 class max_norm(Constraint):
     """Keep the L2 norm of each unit's incoming weights at most `maximum`.
+
+    Attributes:
+        maximum: the largest norm that a unit may have.
 
     >>> jx.constraints.max_norm(2.5).project(jnp.array([[3.0, 1.0], [4.0, 1.0]]), (0,)).tolist()
     [[1.5, 1.0], [2.0, 1.0]]
@@ -33,7 +41,14 @@ class max_norm(Constraint):
 
 
 class min_max_norm(Constraint):
-    """Keep that norm between two bounds. A unit of zeros has no direction, and stays."""
+    """Keep the L2 norm of each unit's incoming weights between two bounds.
+
+    A unit whose weights are all zero has no direction, so it stays as it is.
+
+    Attributes:
+        minimum: the smallest norm that a unit may have.
+        maximum: the largest.
+    """
 
     minimum: Scalar = leaf(check=checks.non_negative)
     maximum: Scalar = leaf(check=checks.non_negative)
@@ -48,7 +63,7 @@ class min_max_norm(Constraint):
 
 
 class unit_norm(Constraint):
-    """Keep that norm at 1."""
+    """Keep the L2 norm of each unit's incoming weights at 1."""
 
     def project(self, weights: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         return _clip_norms(weights, axes, 1.0, 1.0)

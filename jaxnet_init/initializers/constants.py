@@ -26,6 +26,10 @@ def _as_constant(value: object, name: str) -> complex | Array:
 class constant(Initializer):
     """Fill with `value`, which is broadcast as in JAX.
 
+    Attributes:
+        value: a number, or an array that broadcasts to the shape.
+        dtype: the dtype when the caller names none.
+
     >>> jx.initializers.constant(0.5)(jax.random.key(0), (2,))
     Array([0.5, 0.5], dtype=float32)
     """
@@ -47,6 +51,9 @@ def _as_values(value: object, name: str) -> tuple[Scalar, ...]:
 
 class per_gate(Initializer):
     """Fill each gate of a fused parameter with its own number.
+
+    Attributes:
+        values: one number for each gate, in the order in which the layer stores them.
 
     >>> spec = jx.GRU(1, 2, bias_init=jx.initializers.per_gate((0, 3, 0)))
     >>> jx.init(spec, jax.random.key(0))["bias"].tolist()

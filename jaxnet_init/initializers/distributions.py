@@ -35,6 +35,11 @@ _FEWEST_DISTINCT_VALUES = 256
 class uniform(Initializer):
     """Uniform on [minval, scale).
 
+    Attributes:
+        scale: the upper end, which is not drawn itself.
+        dtype: the dtype when the caller names none.
+        minval: the lower end.
+
     >>> values = jx.initializers.uniform(0.5, minval=-0.5)(jax.random.key(0), (1000,))
     >>> bool(-0.5 <= values.min() < -0.49 and 0.49 < values.max() < 0.5)
     True
@@ -55,7 +60,13 @@ class uniform(Initializer):
 
 
 class normal(Initializer):
-    """Normal with this standard deviation and mean."""
+    """Normal with this standard deviation and mean.
+
+    Attributes:
+        stddev: the standard deviation.
+        dtype: the dtype when the caller names none.
+        mean: the mean.
+    """
 
     stddev: Scalar = leaf(default=1e-2, check=_stddev)
     dtype: DTypeLike | None = static(default=None, check=checks.dtype)
@@ -82,6 +93,14 @@ class truncated_normal(Initializer):
 
     As in JAX, the cut shrinks the spread: at ±2 the values have 0.88 of `stddev`. `exact_std=True`
     makes up for that. The bounds count standard deviations, where PyTorch's are absolute.
+
+    Attributes:
+        stddev: the standard deviation before the cut, or after it if `exact_std` is true.
+        dtype: the dtype when the caller names none.
+        lower: the lower bound, in standard deviations of the normal before the cut.
+        upper: the upper bound, likewise.
+        mean: what is added to each value.
+        exact_std: whether the values themselves have the standard deviation `stddev`.
 
     >>> init = jx.initializers.truncated_normal(1.0, exact_std=True)
     >>> round(float(init(jax.random.key(0), (10**6,)).std()), 2)
@@ -129,7 +148,13 @@ def _truncated_std(lower: float, upper: float) -> float:
 
 
 class log_normal(Initializer):
-    """exp(x), for normal x with this standard deviation and mean."""
+    """exp(x), for normal x with this standard deviation and mean.
+
+    Attributes:
+        stddev: the standard deviation of the values' logarithm.
+        dtype: the dtype when the caller names none.
+        mean: the mean of that logarithm.
+    """
 
     stddev: Scalar = leaf(default=1.0, check=_stddev)
     dtype: DTypeLike | None = static(default=None, check=checks.dtype)
@@ -140,7 +165,13 @@ class log_normal(Initializer):
 
 
 class binomial(Compiled):
-    """The successes in `n` trials (at most a million), each with probability `p`."""
+    """The successes in `n` trials (at most a million), each with probability `p`.
+
+    Attributes:
+        n: the number of trials.
+        p: the probability that one trial succeeds.
+        dtype: the dtype when the caller names none.
+    """
 
     n: int = static(check=checks.count)
     p: Scalar = leaf(check=checks.probability)

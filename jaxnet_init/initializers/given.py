@@ -130,6 +130,9 @@ class supplied(Given):
     The shape must match exactly, stacked axes included; nothing is broadcast. A function runs only
     when values are needed. Each init makes its own copy, cast to the parameter's dtype.
 
+    Attributes:
+        source: the array, or the function that returns it.
+
     >>> spec = jx.Dense(2, 2, kernel_init=jx.initializers.supplied(np.eye(2)))
     >>> jx.init(spec, jax.random.key(0))["kernel"].tolist()
     [[1.0, 0.0], [0.0, 1.0]]

@@ -25,6 +25,11 @@ class identity(Compiled):
     A convolution gets the identity at its centre tap. Each group and each fused gate gets its own.
     Unequal sizes are an error unless `partial=True`, which passes the leading channels.
 
+    Attributes:
+        gain: the value on the diagonal.
+        partial: whether the numbers of inputs and outputs may differ.
+        dtype: the dtype when the caller names none.
+
     >>> jx.initializers.identity(2.0)(jax.random.key(0), (2, 2)).tolist()
     [[2.0, 0.0], [0.0, 2.0]]
     """
@@ -58,6 +63,11 @@ class orthogonal(Compiled):
 
     The columns are the outputs, or `column_axis` if that is given, and all other axes are rows.
     Whichever are fewer come out orthonormal. Each group and each fused gate is drawn apart.
+
+    Attributes:
+        scale: the factor on the matrix, which is then each of its singular values.
+        column_axis: the axis of the columns. None takes the layer's outputs, or the last axis.
+        dtype: the dtype when the caller names none.
 
     >>> w = jx.initializers.orthogonal()(jax.random.key(0), (5, 3))
     >>> bool(jnp.allclose(w.T @ w, jnp.eye(3), atol=1e-6))
@@ -94,6 +104,11 @@ class delta_orthogonal(orthogonal):
     """A convolution kernel that is `orthogonal` at its centre tap, else zero (Xiao et al., 2018).
 
     It keeps the norm of its input, so it needs at least as many outputs as inputs.
+
+    Attributes:
+        scale: the factor on the matrix, which is then each of its singular values.
+        column_axis: the axis of the columns within the centre tap's matrix, as in JAX.
+        dtype: the dtype when the caller names none.
     """
 
     def draw(self, key: jax.Array, target: Target) -> jax.Array:
@@ -116,6 +131,11 @@ class sparse(Compiled):
     """Normal weights, with `ceil(sparsity × inputs)` zeros among each unit's (Martens, 2010).
 
     PyTorch's `sparse_` fixes the count of zeros that leave each input instead.
+
+    Attributes:
+        sparsity: the fraction of each unit's incoming weights that are zero.
+        stddev: the standard deviation of the others.
+        dtype: the dtype when the caller names none.
 
     >>> w = jx.initializers.sparse(0.7)(jax.random.key(0), (10, 3))
     >>> (w == 0).sum(axis=0).tolist()

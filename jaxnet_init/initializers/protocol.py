@@ -44,7 +44,14 @@ class Initializer(Value):
         dtype: DTypeLike | None = None,
         out_sharding: Sharding | jax.P | None = None,
     ) -> jax.Array:
-        """Make one array. `dtype` defaults to the initializer's own, then to JAX's float type."""
+        """Make one array.
+
+        Args:
+            key: a PRNG key.
+            shape: the array's shape. Its last two axes are taken for inputs and outputs.
+            dtype: the array's dtype. It defaults to the initializer's own, then to JAX's float.
+            out_sharding: where the array goes. Each device makes only its share.
+        """
         wanted = checks.dtype(self.dtype_for(dtype, float), "dtype")
         available = jax.dtypes.canonicalize_dtype(wanted)
         if available != wanted:
@@ -58,7 +65,12 @@ class Initializer(Value):
         return next((dtype for dtype in choices if dtype is not None), default)
 
     def draw(self, key: jax.Array, target: Target) -> jax.Array:
-        """Return values of `target.shape` for one slice, in `target.dtype` (float32 or wider)."""
+        """Return values of `target.shape` for one slice, in `target.dtype` (float32 or wider).
+
+        Args:
+            key: a PRNG key for this slice alone.
+            target: the slice's shape, dtype, fans and axes.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define draw(self, key, target)")
 
     def key_path(self, path: str) -> str:

@@ -72,6 +72,9 @@ class dl4j(Initializer):
     These follow that library even where the textbook differs: its `LECUN_UNIFORM` has variance
     3 / fan_in.
 
+    Attributes:
+        name: the member's name, such as `"XAVIER"` or `"relu_uniform"`.
+
     >>> round(float(jx.initializers.dl4j("relu")(jax.random.key(0), (200, 500)).std()), 2)
     0.1
     """
@@ -86,7 +89,13 @@ class dl4j(Initializer):
 
 
 class singa(Initializer):
-    """One of Apache SINGA's init methods, times `value`."""
+    """One of Apache SINGA's init methods, times `value`.
+
+    Attributes:
+        name: `"constant"`, `"gaussian"`, `"uniform"`, `"gaussian_sqrt_fan_in"`,
+            `"uniform_sqrt_fan_in"` or `"uniform_sqrt_fan_in_out"`.
+        value: the factor on the values.
+    """
 
     name: str = static(check=_singa_name)
     value: Scalar = leaf(default=1.0, check=checks.finite)

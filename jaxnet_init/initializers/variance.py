@@ -142,13 +142,27 @@ class _Row(_FanScaled):
 
 
 class lecun_normal(_Row):
-    """Truncated normal with variance 1 / fan_in (LeCun et al., 1998). The default for kernels."""
+    """Truncated normal with variance 1 / fan_in (LeCun et al., 1998). The default for kernels.
+
+    Attributes:
+        in_axis: the input axis or axes. If no axis is given, a layer supplies its own fans.
+        out_axis: the output axis or axes.
+        batch_axis: the axes that count toward neither fan.
+        dtype: the dtype when the caller names none.
+    """
 
     row = (1.0, "fan_in", "truncated_normal")
 
 
 class lecun_uniform(_Row):
-    """Uniform with variance 1 / fan_in (LeCun et al., 1998)."""
+    """Uniform with variance 1 / fan_in (LeCun et al., 1998).
+
+    Attributes:
+        in_axis: the input axis or axes. If no axis is given, a layer supplies its own fans.
+        out_axis: the output axis or axes.
+        batch_axis: the axes that count toward neither fan.
+        dtype: the dtype when the caller names none.
+    """
 
     row = (1.0, "fan_in", "uniform")
 
@@ -157,13 +171,26 @@ class glorot_normal(_Row):
     """Truncated normal with variance 2 / (fan_in + fan_out) (Glorot and Bengio, 2010).
 
     PyTorch's `xavier_normal_` has the same variance but is not truncated.
+
+    Attributes:
+        in_axis: the input axis or axes. If no axis is given, a layer supplies its own fans.
+        out_axis: the output axis or axes.
+        batch_axis: the axes that count toward neither fan.
+        dtype: the dtype when the caller names none.
     """
 
     row = (1.0, "fan_avg", "truncated_normal")
 
 
 class glorot_uniform(_Row):
-    """Uniform with variance 2 / (fan_in + fan_out) (Glorot and Bengio, 2010)."""
+    """Uniform with variance 2 / (fan_in + fan_out) (Glorot and Bengio, 2010).
+
+    Attributes:
+        in_axis: the input axis or axes. If no axis is given, a layer supplies its own fans.
+        out_axis: the output axis or axes.
+        batch_axis: the axes that count toward neither fan.
+        dtype: the dtype when the caller names none.
+    """
 
     row = (1.0, "fan_avg", "uniform")
 
@@ -172,13 +199,26 @@ class he_normal(_Row):
     """Truncated normal with variance 2 / fan_in (He et al., 2015).
 
     PyTorch's `kaiming_normal_` has the same variance but is not truncated.
+
+    Attributes:
+        in_axis: the input axis or axes. If no axis is given, a layer supplies its own fans.
+        out_axis: the output axis or axes.
+        batch_axis: the axes that count toward neither fan.
+        dtype: the dtype when the caller names none.
     """
 
     row = (2.0, "fan_in", "truncated_normal")
 
 
 class he_uniform(_Row):
-    """Uniform with variance 2 / fan_in (He et al., 2015)."""
+    """Uniform with variance 2 / fan_in (He et al., 2015).
+
+    Attributes:
+        in_axis: the input axis or axes. If no axis is given, a layer supplies its own fans.
+        out_axis: the output axis or axes.
+        batch_axis: the axes that count toward neither fan.
+        dtype: the dtype when the caller names none.
+    """
 
     row = (2.0, "fan_in", "uniform")
 

@@ -18,6 +18,9 @@ def gain(activation: Activate) -> float:
     1. It is √2 for ReLU and 1 for SELU. PyTorch's `calculate_gain` is a table, which differs for
     tanh (5/3), sigmoid (1) and SELU (3/4).
 
+    Args:
+        activation: the function f, or a name that `Activation` takes.
+
     >>> round(jx.gain("relu"), 6), round(jx.gain(jnp.tanh), 4)
     (1.414214, 1.5925)
     """

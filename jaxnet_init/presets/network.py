@@ -4,16 +4,28 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from jaxnet_init.core.node import Node, ParamInLayer
+from jaxnet_init.core.param import Param
 from jaxnet_init.core.selectors import last_matches, select
 from jaxnet_init.core.spec_wiring import wiring_of
 from jaxnet_init.core.wiring import Wiring
 from jaxnet_init.graph.adopt import Adopted
+from jaxnet_init.graph.inferred import InferredParam
 from jaxnet_init.graph.uses import Uses
 
 
 def is_kernel(site: ParamInLayer) -> bool:
     """Whether it is a weight for which its layer has no start of its own."""
     return site.param.role == "weight" and site.param.default_init is None
+
+
+def is_kernels_bias(site: ParamInLayer) -> bool:
+    """Whether it is a bias that follows a kernel, and has no start of its own."""
+    return site.param.role == "bias" and bool(site.param.fan_in) and site.param.default_init is None
+
+
+def own_factor(param: Param) -> float:
+    """The constant that an adopted model multiplies a kernel or its product by."""
+    return param.factor if isinstance(param, InferredParam) else 1.0
 
 
 class Network:

@@ -15,7 +15,7 @@ from jaxnet_init.initializers.variance import MODES, fan
 from jaxnet_init.layers.activation import Activate, as_activation
 from jaxnet_init.layers.embedding import PositionEmbedding
 from jaxnet_init.presets.moments import edge_of_chaos
-from jaxnet_init.presets.network import is_kernel
+from jaxnet_init.presets.network import is_kernel, is_kernels_bias
 from jaxnet_init.presets.protocol import Chooser, Preset
 
 
@@ -45,6 +45,9 @@ class he(Preset):
     """Normal kernels of variance 2 / fan, not truncated, and zero biases, for ReLU.
 
     From He et al. (2015), "Delving Deep into Rectifiers".
+
+    Attributes:
+        mode: the fan to divide by: `"fan_in"`, `"fan_out"`, `"fan_avg"` or `"fan_geo_avg"`.
     """
 
     mode: str = static(default="fan_in", check=checks.one_of(MODES))
@@ -59,6 +62,9 @@ class gpt2(Preset):
     From Radford et al. (2019), "Language Models are Unsupervised Multitask Learners". A block has
     two branches, and each slice of a `Repeat` counts. Positions get half of `stddev`, as in the
     released code; the `transformers` library gives them all of it.
+
+    Attributes:
+        stddev: the standard deviation of the embeddings and of the kernels that end no branch.
     """
 
     stddev: Scalar = leaf(default=0.02, check=checks.non_negative)
@@ -120,7 +126,11 @@ class critical(Preset):
     From Xiao et al. (2018), "Dynamical Isometry and a Mean Field Theory of CNNs". As in their
     code, the variance before each activation settles at q = 1 / depth. The kernels' gain is
     1 / √E[f′²] and the biases' variance is q - gain² E[f²], both under N(0, q). A convolution is
-    delta-orthogonal unless it narrows. `depth` defaults to the count of weight layers in series.
+    delta-orthogonal unless it narrows.
+
+    Attributes:
+        activation: the network's activation f, as a name or an elementwise function.
+        depth: the number of layers. It defaults to the count of weight layers in series.
 
     >>> spec = jx.WithInit(jx.Dense(8, 8), jx.presets.critical("tanh", depth=1000))
     >>> round(jx.describe(spec)["kernel"].init.scale, 4)
@@ -135,7 +145,7 @@ class critical(Preset):
 
         def choose(site: ParamInLayer) -> Initializer:
             param = site.param
-            if param.role == "bias" and param.fan_in and param.default_init is None and bias:
+            if is_kernels_bias(site) and bias:
                 return normal(bias)
             if not is_kernel(site):
                 return param.default

@@ -24,21 +24,26 @@ class Preset(Value):
     def choose(self, site: ParamInLayer) -> Initializer | None:
         """The initializer for one parameter, or None to leave it to outer rules and defaults.
 
-        `site` has its `path`, its `param`, the `layer` that declares it, and its `name` there.
+        Args:
+            site: has the parameter's `path`, its `param`, the `layer` that declares it, and its
+                `name` in that layer.
         """
         raise NotImplementedError(f"{type(self).__name__} must define choose(self, site)")
 
     def chooser(self, wiring: Callable[[], Wiring]) -> Chooser:
         """`choose`, for a preset that has to see the whole network first.
 
-        `wiring()` has its residual `branches()`, and the `chain()` of weight layers in series.
+        Args:
+            wiring: returns an object with the network's residual `branches()`, and the `chain()`
+                of its weight layers in series.
         """
         return self.choose
 
     def chooser_for(self, network: Network) -> Chooser:
         """`choose`, for a preset that has to see the other parameters too.
 
-        `network` has their `table`, their `sites`, and the `wiring` that `chooser` is given.
+        Args:
+            network: has the `table` of all Params, their `sites`, and the network's `wiring`.
         """
         return self.chooser(lambda: network.wiring)
 

@@ -24,7 +24,7 @@ from jaxnet_init.initializers import uniform
 from jaxnet_init.initializers.protocol import Initializer
 from jaxnet_init.initializers.variance import fan
 from jaxnet_init.layers.activation import Activate, Activation, activate
-from jaxnet_init.presets.network import Network, is_kernel
+from jaxnet_init.presets.network import Network, is_kernel, is_kernels_bias, own_factor
 from jaxnet_init.presets.protocol import Chooser, Preset
 
 
@@ -58,12 +58,12 @@ class siren(Preset):
 
         def choose(site: ParamInLayer) -> Initializer:
             param = site.param
-            if param.role == "bias" and param.fan_in and param.default_init is None:
-                return _within(param.fan_in**-0.5)
+            if is_kernels_bias(site):
+                return _within(fan(param, "fan_in") ** -0.5)
             if not is_kernel(site):
                 return param.default
             # These bounds are for the kernel itself, so a factor that would be divided out is kept.
-            factor, fan_in = getattr(param, "factor", 1.0), fan(param, "fan_in")
+            factor, fan_in = own_factor(param), fan(param, "fan_in")
             if site.path in firsts:
                 return _within(factor / fan_in)
             if (omega := omegas.get(site.path, self.omega)) is None:
@@ -125,7 +125,7 @@ def _only_hands_on(signal: Signal) -> bool:
 
 def _omega_of(function: Activate) -> float | None:
     """ω, if the function is sin(ω x)."""
-    x = np.float32([1e-4, -0.03, 0.2, 1.1, -2.7])
+    x = np.float32([1e-4, -0.03, 0.2, 0.6, 1.1, -2.7])
     with jax.core.eval_context():
         y = np.asarray(activate(function, jax.device_put(x)))
     if y.shape != x.shape or not 0 < abs(y[0]) < 1:

@@ -41,6 +41,10 @@ class WithInit(Wrapper):
     mapping the last match wins. Paths are those within the wrapped spec, and statistics are left
     alone. A rule that matches no parameter is an error.
 
+    Attributes:
+        layer: the spec whose parameters the rules apply to.
+        rules: one preset, or a mapping from selectors to initializers and presets.
+
     >>> net = jx.Sequential(jx.Dense(4, 4), jx.Dense(4, 2, name="head"))
     >>> rules = {"*/kernel": jx.initializers.he_normal(), "head/*": jx.initializers.zeros}
     >>> [param.init for param in jx.describe(jx.WithInit(net, rules)).values()]

@@ -1,20 +1,13 @@
 """Whether each layer's changes keep their size as a model grows."""
 
-import dataclasses
-import functools
 import math
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
 lazy import optax
-lazy from matplotlib import pyplot
-lazy from matplotlib.axes import Axes
-lazy from matplotlib.figure import Figure
 
-from jaxnet_init.base import checks, tables
+from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.forward import apply_with_state
@@ -26,135 +19,8 @@ from jaxnet_init.graph.layers import find_layers
 from jaxnet_init.graph.reading import Reading
 from jaxnet_init.graph.traced import trace_call
 from jaxnet_init.reports.outputs import outputs_of
+from jaxnet_init.scale.slopes import CoordCheck, Measures
 from jaxnet_init.training.optimizer import optimizer
-
-# Right models reach 0.2 and -0.5 at small sizes, and a missing factor gives 0.5 or -1 or more.
-_STEEPEST_RISE, _STEEPEST_FALL = 0.3, -0.7
-
-
-class _Measures(NamedTuple):
-    """Root mean squares of a layer's output.
-
-    Attributes:
-        start: before training.
-        change: of its change in training.
-        own: of the part of that which its own parameters make, over its multiplier.
-    """
-
-    start: float
-    change: float
-    own: float
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class CoordCheck:
-    """How each layer's output and its change in training depend on the model's size."""
-
-    sizes: tuple[float, ...]
-    _measures: Mapping[str, Sequence[_Measures]]
-
-    @functools.cached_property
-    def slopes(self) -> dict[str, float]:
-        """By path, the slope of the layer's change against size, both in logarithms."""
-        return {path: self._slope(path, "change") for path in self._measures}
-
-    @property
-    def first(self) -> str | None:
-        """The path of the first layer at fault, or None."""
-        return next(iter(self._faults), None)
-
-    @property
-    def ok(self) -> bool:
-        """Whether no layer is at fault."""
-        return not self._faults
-
-    def text(self, *, fold: bool = True) -> str:
-        """The table of slopes, and the verdict."""
-        verdict = textwrap.fill(tables.printable(self._verdict()), 100)
-        return f"{self._table().text(fold=fold)}\n\n{verdict}"
-
-    def plot(self, axes: Axes | None = None) -> Figure:
-        """Draw each layer's change against size, and return the figure. Level lines are right."""
-        axes = axes or pyplot.subplots(figsize=(6, 4), layout="constrained")[1]
-        for path, measures in self._measures.items():
-            style: dict[str, PyTree] = (
-                {"color": "tab:red", "zorder": 3}
-                if path == self.first
-                else {"color": "grey", "alpha": 0.5}
-            )
-            changes = [each.change if 0 < each.change < math.inf else math.nan for each in measures]
-            axes.plot(self.sizes, changes, marker=".", **style)
-        title = (
-            "No layer at fault"
-            if self.ok
-            else f"First at fault: {tables.printable(self.first or '')}"
-        )
-        axes.set(xlabel="size", ylabel="change of each layer's output", yscale="log")
-        axes.set_xscale("log", base=2)
-        axes.set_title(title, parse_math=False)
-        assert isinstance(axes.figure, Figure)
-        return axes.figure
-
-    def __repr__(self) -> str:
-        return self.text()
-
-    def _repr_html_(self) -> str:
-        return tables.page(
-            tables.paragraph(self._verdict(), heading="" if self.ok else "Fault"),
-            self._table().html(),
-        )
-
-    def _slope(self, path: str, name: str) -> float:
-        """NaN if the measure is ever 0, as for a frozen layer, and infinite if it overflows."""
-        values = np.array([getattr(each, name) for each in self._measures[path]])
-        if not (np.isfinite(values).all() and values.all()):
-            return math.nan if np.isfinite(values).all() else math.inf
-        return float(np.polyfit(np.log(self.sizes), np.log(values), 1)[0])
-
-    @functools.cached_property
-    def _faults(self) -> dict[str, str]:
-        """Causes come first: a wrong start, then a wrong rate, then what those lead to."""
-        rules = [
-            ("start", 1, "its output grows as size^{:.2f} before any step; lower its first spread"),
-            (
-                "own",
-                1,
-                "its own updates grow as size^{:.2f}; its rate has to fall faster with size",
-            ),
-            (
-                "own",
-                -1,
-                "its own updates shrink as size^{:.2f}, so it stops learning; raise its rate",
-            ),
-            (
-                "change",
-                1,
-                "its output's change grows as size^{:.2f}; check the factors on its input",
-            ),
-        ]
-        faults: dict[str, str] = {}
-        for name, sign, message in rules:
-            for path in self._measures:
-                slope = self._slope(path, name)
-                if slope > _STEEPEST_RISE if sign > 0 else slope < _STEEPEST_FALL:
-                    faults.setdefault(path, message.format(slope))
-        return faults
-
-    def _verdict(self) -> str:
-        if self.first is None:
-            return "Every layer's changes keep their size."
-        return f"The first layer at fault is {self.first!r}: {self._faults[self.first]}."
-
-    def _table(self) -> tables.Table:
-        slopes = (
-            [self._slope(path, name) for name in _Measures._fields] for path in self._measures
-        )
-        rows = [
-            [path, *("" if math.isnan(s) else f"{s:+.2f}" for s in each)]
-            for path, each in zip(self._measures, slopes, strict=True)
-        ]
-        marked = [index for index, path in enumerate(self._measures) if path == self.first]
-        return tables.Table(("layer", "output", "change", "own updates"), rows, 1, marked)
 
 
 def coord_check(
@@ -214,19 +80,16 @@ def _measure(
     loss: Callable[[PyTree], jax.Array],
     steps: int,
     key: jax.Array,
-) -> dict[str, _Measures]:
-    outline, tx, params, state = (
-        Outline.of(spec),
-        optimizer(spec, tx),
-        init(spec, key),
-        init_state(spec),
-    )
+) -> dict[str, Measures]:
+    outline, tx = Outline.of(spec), optimizer(spec, tx)
+    params, state = init(spec, key), init_state(spec)
+
+    def loss_at(params: PyTree) -> jax.Array:
+        return loss(apply_with_state(spec, params, state, *args)[0])
 
     @jax.jit
     def step(params: PyTree, moments: PyTree) -> PyTree:
-        grads = jax.grad(lambda params: loss(apply_with_state(spec, params, state, *args)[0]))(
-            params
-        )
+        grads = jax.grad(loss_at)(params)
         updates, moments = tx.update(grads, moments, params)
         return optax.apply_updates(params, updates), moments
 
@@ -247,7 +110,7 @@ def _measure(
         factors = outline.params[own[-1]]._factors if own else None  # the last sets the output
         multiplier = 1.0 if factors is None else factors.multiplier
         sizes = _size(before[path]), _size(after[path], before[path]), _size(after[path], without)
-        measures[path] = _Measures(
+        measures[path] = Measures(
             sizes[0] / max(multiplier, 1), sizes[1] / max(multiplier, 1), sizes[2] / multiplier
         )
     return measures
@@ -255,14 +118,10 @@ def _measure(
 
 def _size(output: PyTree, other: PyTree = None) -> float:
     """The root mean square of an output, or of its difference from another."""
-    ours, theirs = (
-        [np.asarray(a, np.float64) for a in jax.tree.leaves(each)] for each in (output, other)
-    )
     with np.errstate(all="ignore"):
-        values = np.concatenate(
-            [
-                np.ravel(a - b)
-                for a, b in zip(ours, theirs or [np.zeros(())] * len(ours), strict=True)
-            ]
-        )
+        values = _flat(output) if other is None else _flat(output) - _flat(other)
         return float(np.nan_to_num(np.sqrt(np.mean(values**2)), nan=math.inf, posinf=math.inf))
+
+
+def _flat(output: PyTree) -> np.ndarray:
+    return np.concatenate([np.asarray(a, np.float64).ravel() for a in jax.tree.leaves(output)])

@@ -8,7 +8,7 @@ from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.derived.kernels import Matrix
 from jaxnet_init.scale.anatomy import Anatomy
-from jaxnet_init.training.optimizer import like_params, table_in
+from jaxnet_init.training.holders import like_params, table_in
 
 
 def muon_axes(spec: Spec, params: PyTree = None) -> PyTree:
@@ -21,6 +21,8 @@ def muon_axes(spec: Spec, params: PyTree = None) -> PyTree:
     Args:
         spec: any spec.
         params: the parameters, if they are in a model's own form. The result then has that form.
+            Optax would call a tree that is callable, as an Equinox model is, so for such a form
+            the result is a function that returns the tree.
 
     >>> net = jx.Sequential(jx.Embedding(9, 8), jx.MultiHeadAttention(8, 2), jx.Dense(8, 9))
     >>> axes = jx.muon_axes(net)
@@ -35,19 +37,17 @@ def muon_axes(spec: Spec, params: PyTree = None) -> PyTree:
         return outline.nest({path: axes.get(path) for path in outline.params})
     paths = {id(param): path for path, param in outline.params.items()}
     table = table_in(outline, params, "muon_axes")
-    return like_params(params, lambda at: axes.get(paths.get(id(table.get(at)), "/")))
+    tree = like_params(params, lambda at: axes.get(paths.get(id(table.get(at)), "/")))
+    return (lambda _: tree) if callable(tree) else tree
 
 
 def hidden_matrices(anatomy: Anatomy) -> dict[str, Matrix]:
     """By path, the kernels for Muon."""
     matrices, outer = {}, anatomy.outer_kernels
     for path, param in anatomy.table.items():
-        service = param._service
-        if (
-            param.role != "weight"
-            or not param.is_stored
-            or path.removesuffix(f"_{service.name}" if service else "") in outer
-        ):
+        # A factor that a wrapper added goes with its kernel.
+        kernel = path.removesuffix(f"_{param._service.name}") if param._service else path
+        if param.role != "weight" or not param.is_stored or kernel in outer:
             continue
         if param.usage.has_axes and param._has_both_sides():
             matrices[path] = Matrix.of(param)

@@ -13,6 +13,8 @@ from jaxnet_init.core.param import Param
 from jaxnet_init.core.selectors import SelectableTable
 from jaxnet_init.core.spec import Spec, Wrapper, as_spec
 from jaxnet_init.derived.kernels import Matrix
+from jaxnet_init.graph.inferred import InferredParam
+from jaxnet_init.presets.network import own_factor
 from jaxnet_init.scale.anatomy import Anatomy
 from jaxnet_init.scale.muon import hidden_matrices
 from jaxnet_init.scale.pairing import pair
@@ -27,6 +29,7 @@ class MuP(Wrapper):
     pass stays as it is, and so does the weight decay of each step. Loaded values are not changed.
 
     Attributes:
+        layer: the model to train.
         base: the same model at the size where it was tuned. An adopted one needs its values.
         optimizer: `"adam"`, `"sgd"`, or `"muon"` for Optax's Muon with `jx.muon_axes`.
 
@@ -89,15 +92,13 @@ def _growth(param: Param, base: Param) -> tuple[float, float]:
     """Its fans over the base's. A table, a bias and a scale count as layers with fixed inputs."""
     if param.slice_shape == base.slice_shape:
         return 1.0, 1.0
-    if param.role in ("bias", "scale"):
-        return 1.0, math.prod(param.slice_shape) / math.prod(base.slice_shape)
     (own_in, own_out), (their_in, their_out) = param.fans(), base.fans()
+    has_fans = own_in and own_out and their_in and their_out
+    feeds_no_product = isinstance(param, InferredParam) and param.is_by_design and not param.like
+    if param.role in ("bias", "scale") or (feeds_no_product and not has_fans):
+        return 1.0, math.prod(param.slice_shape) / math.prod(base.slice_shape)
     if own_in and own_out and their_in and their_out:
         return own_in / their_in if param.role == "weight" else 1.0, own_out / their_out
-    if getattr(param, "is_by_design", False) and getattr(param, "like", None) is None:
-        return 1.0, math.prod(param.slice_shape) / math.prod(
-            base.slice_shape
-        )  # it feeds no product
     raise ValueError(
         f"its shape goes from {base.shape} to {param.shape}, but its use does not show its fans, "
         "so it cannot be classified; use it in one plain product, or keep it outside MuP"
@@ -113,9 +114,7 @@ def _multipliers(ours: Anatomy, base: Anatomy, pairs: dict[str, str]) -> dict[st
     """By path, the factor that muP has in the forward pass, to fold into the parameter."""
     found = collections.defaultdict(lambda: 1.0)
     for path, param in ours.table.items():  # equalised learning rates have a factor of their own
-        found[path] = getattr(base.table[pairs[path]], "factor", 1.0) / getattr(
-            param, "factor", 1.0
-        )
+        found[path] = own_factor(base.table[pairs[path]]) / own_factor(param)
     wanted: dict[tuple[str, str], float] = {}  # a shared layer gets each kind of factor once
     if ours.blocks != base.blocks:
         for fold in ours.branch_ends():
@@ -131,7 +130,7 @@ def _for_heads(ours: Anatomy, base: Anatomy, pairs: dict[str, str]) -> dict[tupl
     wanted: dict[tuple[str, str], float] = {}
     for head, signal in ours.tied_heads():
         if (growth := max(_growth(ours.table[head], base.table[pairs[head]]))) != 1:
-            fold = ours.required(signal, f"the input of the tied head {head!r}")
+            fold = ours.folds.required(signal, f"the input of the tied head {head!r}")
             wanted |= {("head", path): 1 / growth for path in fold.paths}
     return wanted
 
@@ -143,9 +142,8 @@ def _for_attention(
     wanted: dict[tuple[str, str], float] = {}
     theirs = {path: each for each in base.attentions() for path in each.powers}
     for own in ours.attentions():
-        if (
-            other := next((theirs[pairs[p]] for p in own.powers if pairs[p] in theirs), None)
-        ) is None:
+        other = next((theirs[pairs[p]] for p in own.powers if pairs[p] in theirs), None)
+        if other is None:
             if own.size not in {each.size for each in base.attentions()}:
                 raise ValueError(
                     f"attention's heads grow to {own.size}, but no parameter sets the size of its "

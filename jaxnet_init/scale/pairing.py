@@ -71,9 +71,8 @@ def _by_place(ours: Anatomy, base: Anatomy) -> dict[str, str]:
 
     def oddness(path: str, other: str) -> tuple[float, bool]:
         """Of blocks of several widths, as in a ResNet, the one that grew as the model did."""
-        return round(
-            sum(min(abs(g - width), abs(g) + 0.01) for g in growths(path, other)), 6
-        ), path != other
+        misfit = sum(min(abs(g - width), abs(g) + 0.01) for g in growths(path, other))
+        return round(misfit, 6), path != other
 
     return {path: min(alike[own[path]], key=lambda other: oddness(path, other)) for path in own}
 

@@ -111,7 +111,7 @@ def _measured(init: Initializer, target: Target) -> tuple[Array, Array, int]:
     if isinstance(init, original):
         values = init.values
     else:
-        with jax.core.eval_context():
+        with jax.ensure_compile_time_eval():
             values = init.fill(jax.random.key(0), target)
     assert values is not None
     if not isinstance(values, jax.core.Tracer):

@@ -3,7 +3,6 @@
 import collections
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +14,27 @@ from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.node import Table
 from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
-from jaxnet_init.core.paths import is_collection, join
 from jaxnet_init.core.spec import Spec
-from jaxnet_init.core.trees import find_in, is_box, leaf_paths, map_by_path
-from jaxnet_init.training import states, steps
+from jaxnet_init.core.trees import map_by_path
+from jaxnet_init.training import decay, states, steps
+from jaxnet_init.training.holders import like_params, table_in
 
-_ORDINARY, _NO_PARAMETER = Param(()), Param((), frozen=True)
+_ORDINARY = Param(())
 
 # The arguments of `update` that Optax calls with parameters.
 _OBJECTIVES = {"value_fn", "obj_fn", "grad_fn"}
 
 
 def decay_mask(spec: Spec, params: PyTree = None) -> PyTree:
-    """A tree of bools like the parameters, for the `mask=` of `optax.adamw` and its kin.
+    """Return a tree of bools like the parameters, for the `mask=` of `optax.adamw` and its kin.
 
     It is true only for weights and embeddings that are not frozen and whose `decay` is on.
-    Given the `params` of a Flax model that holds the spec, it has their form. Outside the spec it
-    is then true for what Flax calls `kernel` or `embedding`.
+
+    Args:
+        spec: any spec.
+        params: the parameters, if they are in a model's own form or are those of a Flax model that
+            holds the spec. The mask then has that form. Outside the spec it is true for what Flax
+            calls `kernel` or `embedding`.
 
     >>> jx.decay_mask(jx.Repeat(jx.Dense(4, 4), 3))
     {'kernel': True, 'bias': False}
@@ -45,32 +48,6 @@ def decay_mask(spec: Spec, params: PyTree = None) -> PyTree:
         return outline.nest(decays)
     return like_params(
         params, lambda at: decays.get(at, at.split("/")[-1] in ("kernel", "embedding"))
-    )
-
-
-def table_in(outline: Outline, tree: PyTree, name: str) -> Table:
-    """The spec's Params by their paths in a tree that holds them, for the call of this name."""
-
-    def is_hidden(node: PyTree) -> bool:  # as frozen parameters are, inside `optimizer`
-        return isinstance(node, optax.MaskedNode)
-
-    tree = jax.tree.map(lambda node: ... if is_hidden(node) else node, tree, is_leaf=is_hidden)
-    table, spare = outline.params, outline.spare
-    paths = leaf_paths(tree)
-    if outline.models and not any(path.startswith("params/") for path in paths):
-        # A Linen model is trained on that one collection.
-        table = {path.removeprefix("params/"): param for path, param in table.items()}
-    with located(name):
-        is_whole = not is_collection(outline.root.unwrapped.spec)
-        prefix = find_in(tree, table, spare, is_whole=is_whole)
-    table = dict.fromkeys(spare, _NO_PARAMETER) | table
-    return {join(prefix, path): param for path, param in table.items()}
-
-
-def like_params(tree: PyTree, choose: Callable[[str], object]) -> PyTree:
-    """A choice in place of each array, or of its box, so that Optax masks the two together."""
-    return map_by_path(
-        lambda path, _: choose(path), jax.tree.map(lambda _: 0, tree, is_leaf=is_box)
     )
 
 
@@ -88,6 +65,10 @@ def optimizer(
 
     The parameters may be those of a Flax model that holds the spec. The rest are trained as usual.
 
+    Args:
+        spec: the model, with the wrappers that say how it is trained.
+        tx: any Optax transformation. Under `MuP` it may read the parameters only to decay them.
+
     >>> import optax
     >>> spec = {"old": jx.Frozen(jx.Param((), jx.initializers.ones))}
     >>> params, tx = jx.init(spec, jax.random.key(0)), jx.optimizer(spec, optax.adamw(0.1))
@@ -99,7 +80,8 @@ def optimizer(
         raise TypeError(f"tx is {checks.brief(tx)}; pass a transformation such as optax.adam(1e-3)")
     outline = Outline.of(spec)
     adjusts = any(map(steps.is_adjusted, outline.params.values()))
-    is_sized = any(steps.rate_by_size(param) != 1 for param in outline.params.values())
+    is_sized = any(decay.rate_by_size(param) != 1 for param in outline.params.values())
+    is_checked = not is_sized
 
     def locate(tree: PyTree) -> tuple[Table, PyTree]:
         """The Param at each path of the tree, and a mask of what is trained."""
@@ -108,26 +90,23 @@ def optimizer(
 
     def init(params: PyTree) -> PyTree:
         masked = optax.masked(tx, lambda tree: locate(tree)[1])
-        if adjusts:
+        if adjusts and jax.tree.leaves(params):  # `optax.tree.map_params` passes a bare stand-in
             states.refuse_copies(masked.init, params, locate(params)[0])
-        state = masked.init(params).inner_state
-        if is_sized:
-            states.refuse_followers(state)
-        return state
+        return masked.init(params).inner_state
 
     def update(
-        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree
     ) -> tuple[PyTree, PyTree]:
+        nonlocal is_checked
         table, trained = locate(updates)
-        for name in _OBJECTIVES & extra.keys():
+        for name in filter(extra.get, _OBJECTIVES):
             extra[name] = _of_trained_part(extra[name], trained, params, name == "grad_fn")
         masked = optax.masked(tx, lambda _: trained, mask_compatible_extra_args=True)
-        seen = (
-            map_by_path(lambda path, value: steps.for_decay(table[path], value), params)
-            if is_sized
-            else params
-        )
-        updates, (new,) = masked.update(updates, optax.MaskedState(state), seen, **extra)
+        step = functools.partial(masked.update, updates, optax.MaskedState(state), **extra)
+        if not is_checked and params is not None:
+            decay.refuse_other_uses(step, params, table)
+            is_checked = True
+        updates, (new,) = step(decay.over_rates(params, table) if is_sized else params)
         new, shifts = states.steer(state, new, table) if adjusts else (new, {})
 
         def adjust(path: str, update: jax.Array, value: jax.Array | None = None) -> jax.Array:
@@ -139,7 +118,9 @@ def optimizer(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _of_trained_part(function: Any, trained: PyTree, params: PyTree, gives_grads: bool) -> Any:
+def _of_trained_part(
+    function: Callable[..., PyTree], trained: PyTree, params: PyTree, gives_grads: bool
+) -> Callable[..., PyTree]:
     """A function of all the parameters, as one of those that `tx` sees."""
 
     def pick(if_trained: PyTree, if_frozen: PyTree) -> PyTree:
@@ -150,7 +131,7 @@ def _of_trained_part(function: Any, trained: PyTree, params: PyTree, gives_grads
         result = function(pick(part, params), *args, **options)
         return pick(result, part) if gives_grads else result
 
-    return function and call
+    return call
 
 
 def _adjusted(

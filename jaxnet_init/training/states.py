@@ -48,23 +48,6 @@ def refuse_copies(init: optax.TransformInitFn, params: optax.Params, table: Tabl
         )
 
 
-def refuse_followers(state: optax.OptState) -> None:
-    """Refuse a transformation that needs the parameters themselves, and not only to decay them."""
-    kinds = (
-        optax.contrib.ScheduleFreeState,
-        optax.ScaleByLBFGSState,
-        optax.ScaleByZoomLinesearchState,
-        optax.ScaleByBacktrackingLinesearchState,
-    )
-    if any(
-        isinstance(part, kinds) for part in jax.tree.leaves(state, lambda p: isinstance(p, kinds))
-    ):
-        raise ValueError(
-            "optimizer: MuP's rates do not hold for a schedule-free optimizer or a line search; "
-            "use Adam, SGD or Muon with a schedule"
-        )
-
-
 def steer(
     old: optax.OptState, new: optax.OptState, table: Table
 ) -> tuple[optax.OptState, dict[str, jax.Array]]:
@@ -96,9 +79,8 @@ def steer(
     new = _change(optax.contrib.ScheduleFreeState, schedule_free, new, old)
     # A line search keeps the loss and gradient of where it meant to go. Infinity marks them stale.
     searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-    return _change(
-        searches, lambda s: s._replace(value=jnp.full_like(s.value, jnp.inf)), new
-    ), shifts
+    new = _change(searches, lambda s: s._replace(value=jnp.full_like(s.value, jnp.inf)), new)
+    return new, shifts
 
 
 def _change(

@@ -20,17 +20,6 @@ def has_factor(param: Param, factor: float) -> bool:
     return isinstance(lr, float) and lr == factor
 
 
-def rate_by_size(param: Param) -> float:
-    """The part of its `lr` that `MuP` set."""
-    return 1.0 if param._factors is None or param.frozen else param._factors.rate
-
-
-def for_decay(param: Param, value: jax.Array) -> jax.Array:
-    """What weight decay has to see, so that the rate of `MuP` does not change it."""
-    rate = rate_by_size(param)
-    return value if rate == 1 else value * jnp.asarray(1 / rate, value.dtype)
-
-
 def widened(array: jax.Array) -> jax.Array:
     """The array in float32, if it is narrower."""
     return jnp.asarray(array, working_dtype(array.dtype))

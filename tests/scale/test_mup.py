@@ -328,6 +328,75 @@ def test_the_summary_shows_the_factors():
     assert lines[6].split()[-2:] == ["0.5", "0.25"]
 
 
+def step_under_mup(tx, **extra):
+    spec = jx.MuP(mlp(64), mlp(16))
+    params, tx = jx.init(spec, KEY), jx.optimizer(spec, tx)
+    return jax.eval_shape(lambda p: tx.update(p, tx.init(p), p, **extra), params)[0]
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.lamb(0.1),
+        optax.adafactor(0.1),
+        optax.contrib.dog(),
+        optax.contrib.sophia(0.1),
+        optax.MultiSteps(optax.lars(0.1), 2),
+        optax.chain(optax.adaptive_grad_clip(0.1), optax.sgd(0.1)),
+    ],
+)
+def test_a_transformation_that_reads_the_parameters_is_refused(tx):
+    with pytest.raises(ValueError, match=r"reads 'dense_1/kernel', 'dense_2/kernel' for more"):
+        step_under_mup(tx, obj_fn=lambda params: optax.tree.norm(params))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.lion(0.1),
+        optax.adafactor(0.1, multiply_by_parameter_scale=False, weight_decay_rate=0.1),
+        optax.MultiSteps(optax.apply_if_finite(optax.adamw(0.1), 1), 2),
+        optax.inject_hyperparams(optax.adamw)(0.1),
+        optax.flatten(optax.adamw(0.1)),
+        optax.contrib.muon(0.1, weight_decay=0.1),
+    ],
+)
+def test_one_that_only_decays_them_is_taken(tx):
+    assert step_under_mup(tx)["dense_1"]["kernel"].shape == (64, 64)
+
+
+def test_optax_can_map_over_the_parameters_in_the_state():
+    spec = jx.MuP(mlp(64), mlp(16))
+    tx = jx.optimizer(spec, optax.adam(0.1))
+    shapes = optax.tree.map_params(tx, jnp.shape, jax.eval_shape(tx.init, jx.init(spec, KEY)))
+    assert shapes[0].mu["dense_1"]["kernel"] == (64, 64)
+
+
+def test_muon_on_an_equinox_model_which_is_callable():
+    model = eqx.nn.MLP(8, 2, 16, 2, key=KEY)
+    spec, params = jx.adopt(lambda m, x: m(x), model, X[0]), eqx.filter(model, eqx.is_array)
+    tx = optax.contrib.muon(0.1, muon_weight_dimension_numbers=jx.muon_axes(spec, params))
+    state = jax.eval_shape(lambda p: tx.update(p, tx.init(p), p)[1], params)
+    moments = jax.tree.leaves(state.inner_states["muon"].inner_state[0].mu)
+    assert [moment.shape for moment in moments] == [(16, 16)]
+
+
+class Narrow(jx.MultiHeadAttention):
+    """Heads of a size of their own, with a norm on the queries."""
+
+    size: int = 4
+
+    def parts(self):
+        kernel = jx.Param((self.features, self.num_heads, self.size), in_axes=0, out_axes=(1, 2))
+        parts = super().parts() | {name: {"kernel": kernel} for name in ("query", "key")}
+        return parts | {"query_norm": {"scale": jx.Param((self.size,), role="scale")}}
+
+
+def test_the_size_of_a_head_is_read_from_its_kernel():
+    assert multipliers(jx.MuP(Narrow(64, 2), Narrow(16, 2))) == {}
+    assert multipliers(jx.MuP(Narrow(16, 2, size=16), Narrow(16, 2))) == {"query_norm/scale": 0.5}
+
+
 def masked(n):
     return jx.adopt(
         lambda p, x: x @ p["a"] @ (p["w"] * jnp.tri(n)), {"a": normals(8, n), "w": normals(n, n)}, X
@@ -363,12 +432,7 @@ def masked(n):
             ),
             "no parameter sets the size of the residual branch of 'body/dense_0/kernel'",
         ),
-        (
-            lambda: jx.optimizer(
-                s := jx.MuP(mlp(64), mlp(16)), optax.contrib.schedule_free_adamw()
-            ).init(jx.init(s, KEY)),
-            "schedule-free",
-        ),
+        (lambda: step_under_mup(optax.contrib.schedule_free_adamw()), "schedule-free"),
     ],
 )
 def test_bad_input(make, message):
