@@ -120,7 +120,7 @@ class icnr(Initializer):
 
 
 class bilinear(Compiled):
-    """Start a transposed convolution as linear interpolation of each channel (Long et al., 2015).
+    """Start a transposed convolution as linear interpolation of each channel.
 
     Away from the edges it gives what `jax.image.resize` does, if the window is twice an even stride
     or one less than twice an odd one, or larger. A window of 4 with a stride of 2 has the taps

@@ -139,9 +139,10 @@ class _Reader(NamedTuple):
         )
         groups: dict[tuple[int, ...], dict[tuple[int, ...], None]] = {}
         for asking, asked in zip(of_queries, of_keys, strict=True):
-            groups.setdefault(_only(asked), {}).update(dict.fromkeys(asking))
+            if asking and asked:  # neither is all padding
+                groups.setdefault(_only(asked), {}).update(dict.fromkeys(asking))
         queries, keys = _rectangle([[*each] for each in groups.values()]), _rectangle([*groups])
-        if queries.shape[-1] != keys.shape[-1] or keys.shape[-1] != attention.size:
+        if not queries.shape[2:] == keys.shape[1:] == (attention.size,):
             raise _LostTrack
         value, out, values, outputs = self._values(attention.mix, attention.values)
         paths = tuple(join(self.prefix, use.path) for use in (query, key, value, out))

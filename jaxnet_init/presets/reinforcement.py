@@ -20,9 +20,9 @@ class ppo(Preset):
     """Orthogonal kernels and zero biases, with a policy that starts close to uniform.
 
     The gain is 0.01 for the policy's head, 1 for the value's head and for recurrent layers, and √2
-    elsewhere, as in the usual implementations of PPO (Schulman et al., 2017). A head is a last
-    layer. If one head has several outputs and at most one other has a single output, those are the
-    policy and the value. Any other model has to say which is which.
+    elsewhere, as in the usual implementations of PPO. A head is a last layer. If one head has
+    several outputs and at most one other has a single output, those are the policy and the value.
+    Any other model has to say which is which.
 
     Attributes:
         policy: a selector for the policy's heads, or several, or `()` if there are none. If it

@@ -17,7 +17,7 @@ IN_PLACE = (
 # Each is one input element, from any position.
 REARRANGING = (
     *("broadcast_in_dim", "concatenate", "reshape", "rev", "slice", "split", "squeeze", "stack"),
-    *("tile", "transpose", "unstack"),
+    *("pad", "tile", "transpose", "unstack"),
 )
 
 
@@ -59,6 +59,10 @@ def _rearranged(op: Op, output: int, inputs: list[list[np.ndarray]]) -> list[np.
             arrays.append(np.flip(args[0], op.params["dimensions"]))
         elif op.name == "tile":
             arrays.append(np.tile(args[0], op.params["reps"]))
+        elif op.name == "pad":
+            margins = np.array(op.params["padding_config"])
+            if margins.min() >= 0 and not margins[:, 2].any():
+                arrays.append(np.pad(args[0], margins[:, :2], constant_values=NO_UNIT))
         elif results := numpy_ops.evaluate(op, args):
             arrays.append(results[output])
     return arrays

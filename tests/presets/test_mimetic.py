@@ -145,6 +145,16 @@ def test_a_fused_kernel(name):
     assert 0.08 < params["qkv"].std(0).mean() < 0.2
 
 
+def test_steps_that_are_padded():
+    def forward(p, x):
+        q, k, v = FUSED["thirds"][1](x @ p["qkv"])
+        k, v = (jnp.pad(each, [(0, 0), (2, 0), (0, 0), (0, 0)]) for each in (k, v))
+        return nn.dot_product_attention(q, k, v).reshape(x.shape) @ p["out"]
+
+    params = started(jx.adopt(forward, {"qkv": normals(D, 3 * D), "out": normals(D, D)}, X))
+    assert_mimetic(*np.split(params["qkv"], 3, 1), params["out"])
+
+
 def test_convolutions_of_one_tap_with_a_factor():
     def forward(p, x):
         def project(name, x):
