@@ -15,11 +15,8 @@ from jaxnet_init.initializers.variance import MODES, fan
 from jaxnet_init.layers.activation import Activate, as_activation
 from jaxnet_init.layers.embedding import PositionEmbedding
 from jaxnet_init.presets.moments import edge_of_chaos
+from jaxnet_init.presets.network import is_kernel, is_kernels_bias
 from jaxnet_init.presets.protocol import Chooser, Preset
-
-
-def _is_kernel(site: ParamInLayer) -> bool:
-    return site.param.role == "weight" and site.param.default_init is None
 
 
 def _branches(wiring: Wiring) -> list[Branch]:
@@ -41,19 +38,22 @@ class self_normalizing(Preset):
     def choose(self, site: ParamInLayer) -> Initializer:
         if site.param.role == "embedding":
             return normal(1.0)
-        return variance_scaling(1, "fan_in", "normal") if _is_kernel(site) else site.param.default
+        return variance_scaling(1, "fan_in", "normal") if is_kernel(site) else site.param.default
 
 
 class he(Preset):
     """Normal kernels of variance 2 / fan, not truncated, and zero biases, for ReLU.
 
     From He et al. (2015), "Delving Deep into Rectifiers".
+
+    Attributes:
+        mode: the fan to divide by: `"fan_in"`, `"fan_out"`, `"fan_avg"` or `"fan_geo_avg"`.
     """
 
     mode: str = static(default="fan_in", check=checks.one_of(MODES))
 
     def choose(self, site: ParamInLayer) -> Initializer:
-        return variance_scaling(2, self.mode, "normal") if _is_kernel(site) else site.param.default
+        return variance_scaling(2, self.mode, "normal") if is_kernel(site) else site.param.default
 
 
 class gpt2(Preset):
@@ -62,6 +62,9 @@ class gpt2(Preset):
     From Radford et al. (2019), "Language Models are Unsupervised Multitask Learners". A block has
     two branches, and each slice of a `Repeat` counts. Positions get half of `stddev`, as in the
     released code; the `transformers` library gives them all of it.
+
+    Attributes:
+        stddev: the standard deviation of the embeddings and of the kernels that end no branch.
     """
 
     stddev: Scalar = leaf(default=0.02, check=checks.non_negative)
@@ -72,7 +75,7 @@ class gpt2(Preset):
         lasts = {path for branch in found for path in branch.chain.last}
 
         def choose(site: ParamInLayer) -> Initializer:
-            if not (_is_kernel(site) or site.param.role == "embedding"):
+            if not (is_kernel(site) or site.param.role == "embedding"):
                 return site.param.default
             if isinstance(site.layer, PositionEmbedding):
                 return normal(self.stddev / 2)
@@ -106,7 +109,7 @@ class fixup(Preset):
         zeroed.update(wiring().chain().last)
 
         def choose(site: ParamInLayer) -> Initializer:
-            if not _is_kernel(site):
+            if not is_kernel(site):
                 return site.param.default
             if site.path in zeroed:
                 return zeros
@@ -123,7 +126,11 @@ class critical(Preset):
     From Xiao et al. (2018), "Dynamical Isometry and a Mean Field Theory of CNNs". As in their
     code, the variance before each activation settles at q = 1 / depth. The kernels' gain is
     1 / √E[f′²] and the biases' variance is q - gain² E[f²], both under N(0, q). A convolution is
-    delta-orthogonal unless it narrows. `depth` defaults to the count of weight layers in series.
+    delta-orthogonal unless it narrows.
+
+    Attributes:
+        activation: the network's activation f, as a name or an elementwise function.
+        depth: the number of layers. It defaults to the count of weight layers in series.
 
     >>> spec = jx.WithInit(jx.Dense(8, 8), jx.presets.critical("tanh", depth=1000))
     >>> round(jx.describe(spec)["kernel"].init.scale, 4)
@@ -138,9 +145,9 @@ class critical(Preset):
 
         def choose(site: ParamInLayer) -> Initializer:
             param = site.param
-            if param.role == "bias" and param.fan_in and param.default_init is None and bias:
+            if is_kernels_bias(site) and bias:
                 return normal(bias)
-            if not _is_kernel(site):
+            if not is_kernel(site):
                 return param.default
             window, inputs, _, outputs = param.kernel()
             rows, fan_in = math.prod(window) * inputs, fan(param, "fan_in")

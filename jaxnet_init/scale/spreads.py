@@ -52,6 +52,9 @@ class _Fitted(Initializer):
     init: Initializer = leaf()
     factors: Factors
 
+    def key_path(self, path: str) -> str:
+        return self.init.key_path(path)
+
     def plan(self, target: Target) -> Draw | None:
         draw = self.init.plan(target)
         if draw is None or draw.distribution is distributions.log_normal:
