@@ -66,6 +66,9 @@ class by_slice(Initializer):
     inits: tuple[Initializer, ...] = leaf()
     inner: int
 
+    def key_path(self, path: str) -> str:
+        return self.inits[0].key_path(path)
+
     def _fill_slices(self, key: jax.Array, target: Target) -> jax.Array:
         axis = target.stacked - self.inner - 1
         shape = target.shape[:axis] + target.shape[axis + 1 :]

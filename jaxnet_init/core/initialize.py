@@ -104,8 +104,9 @@ def draw_table(
     for path, param in table.items():
         with located(path or "Param"):
             _check_param(param, shardings.get(path))
+    paths = [param.init.key_path(path) for path, param in table.items()]
     with own_transfers():
-        return _draw_each(table, Keys.for_paths(key, list(table)), shardings)
+        return _draw_each(table, Keys.for_paths(key, paths), shardings)
 
 
 def _draw_each(table: Table, keys: Keys, shardings: Mapping[str, Sharding]) -> dict[str, jax.Array]:

@@ -147,6 +147,9 @@ class _Fitted(Initializer):
     is_kept: Array | bool | None = leaf(default=None)
     own: Array | None = leaf(default=None)
 
+    def key_path(self, path: str) -> str:
+        return self.init.key_path(path)
+
     def fill(self, key: jax.Array, target: Target, sharding: Sharding | None = None) -> jax.Array:
         assert isinstance(target, InferredParam)
         stack, leading = target.stack_axes, tuple(range(target.stacked))

@@ -71,6 +71,7 @@ def _fields(own: Sequence[Use], shape: Shape, uses: Uses) -> dict[str, Any]:
         "as_used": usage_of(own[0], stack, uses),
         "factor": _agreed(use.factor if use.role == "weight" else 1.0 for use in own) or 1.0,
         "like": layer_like(layers[0], uses),
+        "upsampling": _agreed(map(_upsampling, own)),
         "is_recurrent": is_cell,
         "default_init": orthogonal() if is_cell and axes else None,
     }
@@ -110,6 +111,22 @@ def _fans(use: Use, uses: Uses) -> tuple[float | None, float | None]:
     fan_out = float(outputs) * taps / math.prod(params.get("window_strides", ()))
     # The parts of a kernel that is cut along its inputs may be summed, or may be layers apart.
     return None if use.is_cut else fan_in, None if use.is_doubtful else fan_out
+
+
+def _upsampling(use: Use) -> tuple[Shape, ...] | None:
+    """A transposed convolution's strides and padding, for the window as it is stored."""
+    params, window = use.op.params, leaf_axes(use.window)
+    strides = params.get("lhs_dilation", ())
+    if math.prod(strides) == 1 or len(window) != len(strides):
+        return None
+    if max(*params["rhs_dilation"], *params["window_strides"]) > 1:
+        return None
+    sizes = (use.op.inputs[1].shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:])
+    axes = sorted(zip(window, sizes, strides, params["padding"], strict=True))
+    return tuple(
+        (stride, size + stride - 2 - before if axis in use.view.flipped else before)
+        for axis, size, stride, (before, _) in axes
+    )
 
 
 def _stack_axes(use: Use) -> Shape:

@@ -60,11 +60,13 @@ class _Convolution(Affine):
         window = math.prod(self.kernel_size)
         # On the finer side of a stride, a position meets only a share of the taps.
         share = window / self.total_stride
+        upsamples = self._transposed and self.total_stride > 1 and max(self._dilations()) == 1
         return self._kernel_and_bias(
             (*self.kernel_size, inputs, self.out_features),
             groups=self.groups,
             fan_in=inputs * (share if self._transposed else window),
             fan_out=outputs * (window if self._transposed else share),
+            upsampling=[(a.stride, a.pads(1)[0]) for a in self.axes()] if upsamples else None,
         )
 
     def init_cache(self, batch: int, length: int, dtype: np.dtype) -> Cache:

@@ -31,6 +31,7 @@ def coord_check(
     loss: Callable[[PyTree], jax.Array],
     steps: int = 3,
     key: jax.Array | None = None,
+    **inputs: PyTree,
 ) -> CoordCheck:
     """Train `make(size)` for a few steps at each size, and report how each layer's change grows.
 
@@ -45,6 +46,7 @@ def coord_check(
         loss: a function from the model's output to one number.
         steps: how many steps to take.
         key: for the first values. It defaults to `jax.random.key(0)`.
+        inputs: that batch's `mask` and side inputs, as for `apply`.
 
     >>> import optax
     >>> mlp = lambda n: jx.Sequential(jx.Dense(8, n), jx.Activation("relu"), jx.Dense(n, 1))
@@ -62,7 +64,7 @@ def coord_check(
             raise ValueError(f"sizes is {checks.brief(sizes)}; pass at least two, as in [64, 512]")
         steps, key = checks.size(steps, "steps"), jax.random.key(0) if key is None else key
         runs = [
-            _measure(as_module(make(size), "make(size)"), tx, args, loss, steps, key)
+            _measure(as_module(make(size), "make(size)"), tx, args, inputs, loss, steps, key)
             for size in sizes
         ]
         paths = [path for path in runs[0] if all(path in run for run in runs)]
@@ -77,6 +79,7 @@ def _measure(
     spec: Spec,
     tx: optax.GradientTransformation,
     args: Sequence[PyTree],
+    inputs: Mapping[str, PyTree],
     loss: Callable[[PyTree], jax.Array],
     steps: int,
     key: jax.Array,
@@ -85,7 +88,7 @@ def _measure(
     params, state = init(spec, key), init_state(spec)
 
     def loss_at(params: PyTree) -> jax.Array:
-        return loss(apply_with_state(spec, params, state, *args)[0])
+        return loss(apply_with_state(spec, params, state, *args, **inputs)[0])
 
     @jax.jit
     def step(params: PyTree, moments: PyTree) -> PyTree:
@@ -96,7 +99,7 @@ def _measure(
     trained, moments = params, tx.init(params)
     for _ in range(steps):
         trained, moments = step(trained, moments)
-    signature, arrays, _, _ = trace_call(spec, params, args, {"state": state})
+    signature, arrays, _, _ = trace_call(spec, params, args, {"state": state, **inputs})
     places, old, new = dict(signature.indices), by_path(params), by_path(trained)
 
     def outputs(values: Mapping[str, jax.Array]) -> PyTree:

@@ -286,7 +286,7 @@ def test_bad_input(key):
         "train= was passed": lambda: jx.apply(spec, params, X, train=True),
         "there is a mask, but": lambda: jx.apply(jx.MaskZero(spec), params, X),
         "got 2 inputs, but .* with 1": lambda: jx.apply(spec, params, X, X),
-        "takes one input, but got 'scale'": lambda: jx.apply(jx.Sequential(), {}, X, scale=1),
+        "no layer reads the side input 'scale'": lambda: jx.apply(jx.Sequential(), {}, X, scale=1),
         "has no config": lambda: jx.to_config(jx.Frozen(spec)),
     }
     for message, call in cases.items():

@@ -60,6 +60,12 @@ def test_a_spec_and_its_stack():
     assert (params["key/kernel"][0] != params["key/kernel"][1]).all()
 
 
+def test_grouped_queries_in_a_stack_whose_slices_differ():
+    layer = jx.MultiHeadAttention(D, 4, num_kv_heads=2, qk_norm=True)
+    spec = jx.Repeat(layer, 2, each=lambda _, i: jx.WithInit(layer, mimetic(qk_noise=0.6 + i / 10)))
+    assert_mimetic(*(kernel[1] for kernel in in_layer(by_path(jx.init(spec, KEY)))))
+
+
 def test_it_depends_on_the_key_and_the_place_and_not_on_jit_or_sharding():
     layer = jx.WithInit(jx.MultiHeadAttention(D, 4), mimetic())
     spec = {"a": layer, "b": layer}
