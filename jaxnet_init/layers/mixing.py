@@ -66,13 +66,17 @@ def mix(q: jax.Array, k: jax.Array, v: jax.Array, sees: Mask, noise: Noise) -> j
     """
     (batch, steps, heads, size), wide = q.shape, working_dtype(q.dtype)
     groups = (q / math.sqrt(size)).reshape(batch, steps, k.shape[1], heads // k.shape[1], size)
-    logits = jnp.einsum("bqhgd,bhkd->bhgqk", groups, k, preferred_element_type=wide)
+    # With the axes in this order, neither product has to transpose a long cache.
+    logits = jnp.einsum(
+        "bhgqd,bhkd->bhgqk", jnp.moveaxis(groups, 1, 3), k, preferred_element_type=wide
+    )
     if sees is not None:
         # Not -inf, which would give NaN to a masked step that sees nothing.
         logits = jnp.where(sees[:, None, None], logits, jnp.finfo(wide).min)
     weights = jax.nn.softmax(logits)
     weights = weights if noise is None else noise(weights)
-    return jnp.einsum("bhgqk,bhkd->bqhgd", weights.astype(v.dtype), v).reshape(q.shape)
+    mixed = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v)
+    return jnp.moveaxis(mixed, 3, 1).reshape(q.shape)
 
 
 def in_window(
