@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxnet_init.base.errors import located
+from jaxnet_init.base.progress import progress
 from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.graph.layers import FoundLayer, find_layers
@@ -96,7 +97,7 @@ def compare_runs(machine: Machine, theirs: Recording) -> Comparison:
             made[slot],
             *_nearest(machine.get(slot), pool, tolerance),
         )
-        for layer in find_layers(machine.reading.uses)
+        for layer in progress(find_layers(machine.reading.uses), "compare: pairing")
         for tap in layer.taps
         for index, slot in machine.slots.get(tap.var, {}).items()
         if slot in made

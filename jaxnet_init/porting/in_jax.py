@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet_init.base.progress import progress
 from jaxnet_init.base.types import Array, PyTree, Shape
 from jaxnet_init.graph.jaxprs import Graph, Op, Var, needed
 from jaxnet_init.graph.model import Origin
@@ -132,24 +133,25 @@ class Machine:
 
     def record(self) -> tuple[Recording, dict[Slot, Event]]:
         """The whole run, and the event that made each slot."""
-        output, made, events = self.get(self.output), dict[Slot, Event](), []
+        made, events = dict[Slot, Event](), []
         paths = {slot: [path] for path, slot in self.params.items()}
-        for node in self.nodes:
+        for node in progress(self.nodes, "compare: running"):
             names = [name for slot in node.inputs for name in paths.get(slot, ())]
             if names and not any(map(self.is_data, node.outputs)):
                 paths |= dict.fromkeys(node.outputs, names)
                 continue
+            values = [self.get(slot) for slot in node.outputs]
             parents = [made[slot] for slot in node.inputs if slot in made]
             name, settings = node.op.name if node.op else "view", _settings(node)
             operands = []
             if node.op and sums_over_something(node.op):
                 operands = [self.get(slot) for slot in node.inputs[:2] if slot not in paths]
-            for slot in node.outputs:
-                value = self.get(slot) if slot.var.is_inexact else None
-                events.append(Event(name, value, parents, names, operands, settings))
+            for slot, value in zip(node.outputs, values, strict=True):
+                floats = value if slot.var.is_inexact else None
+                events.append(Event(name, floats, parents, names, operands, settings))
                 made[slot] = events[-1]
         tensors = {path: self.get(slot) for path, slot in self.params.items()}
-        return Recording(events, output, tensors, self.tolerance), made
+        return Recording(events, self.get(self.output), tensors, self.tolerance), made
 
     def _unroll(self, graph: Graph, inputs: Sequence[Slot], index: Shape) -> list[Slot]:
         known = dict(zip(graph.inputs, inputs, strict=True))

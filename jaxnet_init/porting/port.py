@@ -9,6 +9,7 @@ import numpy as np
 from jaxnet_init.base import checks
 from jaxnet_init.base.arrays import Arrays
 from jaxnet_init.base.errors import listing, located, suggest
+from jaxnet_init.base.progress import progress
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.initialize import draw_table
@@ -104,10 +105,10 @@ class _Porter:
         ported, machine = self._pretrained(), self._machine
         loaded = Outline(ported, "loaded")
         table = resolve(loaded.params | loaded.statistics, None)
-        for path in self._table:
+        for path in progress(self._table, "port: loading"):
             array = draw_table({path: table[path]}, jax.random.key(0), {})[path]
             machine.set(machine.params[path], array)
-        for example in self._examples:
+        for example in progress(self._examples, "port: checking"):
             if not self._agrees(theirs := self._record(example)):
                 report = compare_runs(machine, theirs).text()
                 raise self._refusal(f"the models do not agree.\n\n{report}\n")

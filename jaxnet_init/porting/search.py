@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from jaxnet_init.base.progress import progress
 from jaxnet_init.core.node import Table
 from jaxnet_init.porting.distances import output_error
 from jaxnet_init.porting.in_jax import Machine, Node, Slot
@@ -30,7 +31,7 @@ _CLOSE_RIVAL = 1.5
 
 
 @dataclasses.dataclass
-class _Progress:
+class _State:
     """All that a return to a fork has to undo.
 
     Attributes:
@@ -47,9 +48,9 @@ class _Progress:
     position: int = 0
     failures: int = 0
     units: dict[str, Unit] = dataclasses.field(default_factory=dict)
-    forks: tuple[_Progress, ...] = ()
+    forks: tuple[_State, ...] = ()
 
-    def copy(self, chosen: Ledger | None = None) -> _Progress:
+    def copy(self, chosen: Ledger | None = None) -> _State:
         """A copy that later steps leave alone, perhaps with other open choices."""
         settled = self.settled.copy()
         on_top = (chosen or self.open).copy(settled)
@@ -78,10 +79,10 @@ class Search:
         self._output, self._tolerance, self._loaded = output, tolerance, dict[str, Option]()
         self._paths = {slot: path for path, slot in machine.params.items() if path in table}
         self._nodes = [node for node in machine.nodes if any(map(machine.is_data, node.outputs))]
-        self._now = _Progress(settled := Ledger(), settled.on_top(), tolerance)
+        self._now = _State(settled := Ledger(), settled.on_top(), tolerance)
 
         stuck: set[int] = set()
-        for position in range(len(self._nodes) + 1):
+        for position in progress(range(len(self._nodes) + 1), "port: matching"):
             if not (self._visit(position) or self._passes_from_a_fork(position, stuck)):
                 stuck.add(position)
 
@@ -121,10 +122,10 @@ class Search:
         self._go_to(here)
         return False
 
-    def _go_to(self, progress: _Progress) -> None:
-        self._now = progress
-        self._load(progress.settled)
-        self._load(progress.open)
+    def _go_to(self, state: _State) -> None:
+        self._now = state
+        self._load(state.settled)
+        self._load(state.open)
 
     def _met_at(self, node: Node) -> dict[str, None]:
         """The parameters that meet the data here, in the order in which they were put together."""

@@ -12,6 +12,7 @@ lazy from safetensors.numpy import save_file
 
 from jaxnet_init.base import checks, shards
 from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.progress import progress
 from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.core.outline import Outline
@@ -109,7 +110,7 @@ def _all_tensors(
     seen, tensors, done = outline.derive(stored), dict[str, np.ndarray](), set[str]()
     for node, loader in loaders_in(outline.root, layout):
         writer, written = _Writer(loader.catalogue), {site.path for site, _ in loader.matches}
-        for site, match in loader.matches:
+        for site, match in progress(loader.matches, "export"):
             if (path := join(node.path, site.path)) not in done:
                 # What the `Pretrained` sees, with the work of the wrappers around it done.
                 kinds = {getattr(each, "_kind", None) for each in site.param.derived}
