@@ -133,7 +133,7 @@ def numbers(value: Any, name: str) -> Array:
             bits = getattr(sys.modules["torch"], f"int{8 * value.itemsize}")
             value = value.view(bits).numpy().view(jnp.dtype(kind))
     array = value if isinstance(value, jax.Array) else np.asarray(value)
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_):
+    if not is_numeric(array.dtype):
         raise TypeError(f"{name} is {brief(value)}; pass numbers")
     return array
 
@@ -149,6 +149,12 @@ def not_empty(tree: PyTree) -> None:
 def is_float(dtype: DTypeLike) -> bool:
     """Whether it is a real float. Cached, like all that a tiny eager call has to ask."""
     return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+@functools.lru_cache(maxsize=64)
+def is_numeric(dtype: np.dtype) -> bool:
+    """Whether it holds numbers or bools."""
+    return bool(jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)
 
 
 def as_array(value: object) -> jax.Array:
@@ -259,9 +265,9 @@ def dtype(value: Any, name: str) -> np.dtype:
     """A numeric dtype. Python's own number types mean JAX's defaults for them."""
     try:
         parsed = jnp.dtype(value)
-    except TypeError:
+    except TypeError, ValueError, SyntaxError:
         parsed = np.dtype(object)
-    if not (jnp.issubdtype(parsed, jnp.number) or parsed == np.bool_):
+    if not is_numeric(parsed):
         raise TypeError(f"{name} is {brief(value)}; pass a dtype such as jnp.float32")
     is_python_type = any(value is kind for kind in (int, float, complex))
     return np.dtype(jax.dtypes.canonicalize_dtype(parsed)) if is_python_type else parsed

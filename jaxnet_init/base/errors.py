@@ -32,6 +32,12 @@ def listing(names: Sequence[object], most: int = 8) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
+def refuse_all(title: str, problems: Iterable[str], repair: str = "") -> None:
+    """Raise one error with every problem, if there is any."""
+    if lines := [f"  - {problem}" for problem in dict.fromkeys(problems)]:
+        raise ValueError("\n".join([f"{title}:", *lines, repair]).rstrip())
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """Phrase the repair for a name that is not among `known`."""
     options = list(known)

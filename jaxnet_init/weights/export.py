@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 lazy from safetensors.numpy import save_file
 
@@ -25,9 +24,8 @@ from jaxnet_init.weights.loading import LAYOUTS
 from jaxnet_init.weights.matching import Catalogue, Match
 from jaxnet_init.weights.peft_config import CONFIG
 from jaxnet_init.weights.pretrained import adapters_in, loaders_in
+from jaxnet_init.weights.sources import Tensor
 from jaxnet_init.weights.steps import backward
-
-_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class Exported(np.ndarray):
@@ -161,11 +159,9 @@ class _Writer:
         sources = self._catalogue.tensors
         own = {name: self._as_stored(name, self._tensors.pop(name)) for name in [*self._tensors]}
         for name in filter(self._catalogue.is_left_over, sources):
-            try:
-                tensor = np.array(sources[name].read(), order="C")
-            except TypeError, ValueError:
-                continue  # a checkpoint's notes are no tensors
-            own[name] = own.get(self._catalogue.twin_of(name) or name, tensor)
+            if not _is_a_note(sources[name]):
+                twin = own.get(self._catalogue.twin_of(name) or name)
+                own[name] = np.array(sources[name].read(), order="C") if twin is None else twin
         return {sources[name].name if name in sources else name: own[name] for name in own}
 
     def _buffer(self, name: str, shape: Shape, dtype: np.dtype, is_part: bool) -> np.ndarray:
@@ -183,14 +179,20 @@ class _Writer:
         if source is None or source.shape is None:
             return tensor
         tensor = tensor.reshape((1,) * (len(source.shape) - tensor.ndim) + tensor.shape)
-        dtype = jnp.dtype(
-            _FLOATS.get(source.dtype, tensor.dtype)
-            if isinstance(source.dtype, str)
-            else source.dtype
-        )
         with np.errstate(all="ignore"):
-            cast = tensor.astype(dtype, copy=False)
+            cast = tensor.astype(source.dtype, copy=False)
         return cast if cast is tensor or (cast.astype(tensor.dtype) == tensor).all() else tensor
+
+
+def _is_a_note(tensor: Tensor) -> bool:
+    """Whether it is one of the things besides tensors that a checkpoint may hold."""
+    if tensor.dtype is not None:
+        return not checks.is_numeric(tensor.dtype)
+    try:
+        tensor.read()
+    except TypeError, ValueError:
+        return True
+    return False
 
 
 def _write(tensors: dict[str, np.ndarray], config: str | None, path: Path) -> None:

@@ -1,11 +1,14 @@
-"""Which files of a model's folder hold its weights."""
+"""Which files hold a model's weights, by its folder or its index."""
 
+import collections
+import os
 import re
 from pathlib import Path
 
+from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing
-
-PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
+from jaxnet_init.weights.formats import PICKLES, json_in, tensors_in_file
+from jaxnet_init.weights.sources import Tensor
 
 _SHARD = re.compile(r"-\d+-of-(\d+)(?=\.safetensors$)")
 
@@ -23,8 +26,58 @@ _PREFERENCE = (
 )
 
 
-def weight_files(folder: Path) -> list[Path]:
+def tensors_at(name: str, problems: list[str]) -> list[Tensor]:
+    """List a file's or a folder's tensors. Shards that cannot be read are added to `problems`."""
+    path = Path(os.path.expanduser(name))
+    return [
+        tensor
+        for file in (_weight_files(path) if path.is_dir() else [path])
+        for tensor in (
+            _in_shards(file, problems) if file.suffix.lower() == ".json" else tensors_in_file(file)
+        )
+    ]
+
+
+def _in_shards(index: Path, problems: list[str]) -> list[Tensor]:
+    content = json_in(index)
+    files = content.get("weight_map") if isinstance(content, dict) else None
+    if not (isinstance(files, dict) and all(isinstance(file, str) for file in files.values())):
+        raise ValueError(
+            f'{str(index)!r} has no "weight_map" of names to files; '
+            "pass the file that ends in .safetensors.index.json"
+        )
+    shards, tensors = collections.defaultdict(list), list[Tensor]()
+    for name, file in files.items():
+        shards[file].append(name)
+    for file, names in shards.items():
+        try:
+            held = {tensor.name: tensor for tensor in tensors_in_file(_named_by(index, file))}
+        except (ValueError, OSError) as error:
+            problems.append(str(error))
+            continue
+        tensors += [held[name] for name in names if name in held]
+        if absent := [name for name in names if name not in held]:
+            problems.append(f"{file!r} lacks {listing(absent)}; use the shards of this index")
+    return tensors
+
+
+def _named_by(file: Path, name: object) -> Path:
+    """A downloaded file may not point outside its folder."""
+    if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
+        raise ValueError(
+            f"{str(file)!r} names {checks.brief(name)}; keep the weights in its own folder"
+        )
+    return file.parent / name
+
+
+def _weight_files(folder: Path) -> list[Path]:
     """One file, or all the shards of a model that has no index."""
+    config = folder / "config.json"
+    # `transformers` takes the file that this key names before any other.
+    if config.is_file() and b'"transformers_weights"' in config.read_bytes():
+        match json_in(config):
+            case {"transformers_weights": name} if name is not None:
+                return [_named_by(config, name)]
     # A Mac leaves a hidden twin beside each file that it copies.
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     names = [entry.name for entry in entries if not entry.is_dir()]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxnet_init.base.checks import is_concrete
-from jaxnet_init.base.errors import listing
+from jaxnet_init.base.errors import listing, refuse_all
 from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.values import HeldPath
 from jaxnet_init.core.derived import find_source
@@ -19,8 +19,8 @@ from jaxnet_init.initializers.given import Piece
 from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.normalization import GroupNorm, LayerNorm, RMSNorm
 from jaxnet_init.weights.adapt import Change
-from jaxnet_init.weights.files import tensors_in_file
 from jaxnet_init.weights.flax_layout import flax_recipes
+from jaxnet_init.weights.folders import tensors_at
 from jaxnet_init.weights.leftovers import continuing, covering_globs
 from jaxnet_init.weights.matching import Catalogue, Layout, Match
 from jaxnet_init.weights.names import Names, Prefixes, dotted, renames_of
@@ -179,20 +179,14 @@ class Loader:
 def tensors_of(source: Source, problems: list[str]) -> list[Tensor]:
     """Files that cannot be read are added to `problems`."""
     return (
-        tensors_in_file(source.path, problems)
-        if isinstance(source, HeldPath)
-        else [*tensors_in(source)]
+        tensors_at(source.path, problems) if isinstance(source, HeldPath) else [*tensors_in(source)]
     )
 
 
 def refuse(problems: Collection[str]) -> None:
     """Raise one error with every problem, if there is any."""
-    if problems:
-        raise ValueError(
-            "the source does not fit the spec:"
-            + "".join(f"\n  - {problem}" for problem in problems)
-            + "\nUse rename= to point a layer at its tensors, or skip= to draw it instead"
-        )
+    repair = "Use rename= to point a layer at its tensors, or skip= to draw it instead"
+    refuse_all("the source does not fit the spec", problems, repair)
 
 
 def layer_path(site: ParamInLayer) -> str:

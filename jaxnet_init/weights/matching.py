@@ -4,7 +4,6 @@ import collections
 import difflib
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -213,11 +212,7 @@ def _fault(tensor: Tensor, shape: Shape | None) -> str | None:
         repair = "check the layout" if tensor.shape == shape[::-1] else "fix the spec, or skip it"
         return f"needs {tensor.name!r} as {shape}, but it is {tensor.shape}; {repair}"
     dtype = tensor.dtype
-    if isinstance(dtype, str):  # as safetensors names it
-        dtype = re.sub(r"^F([468])(?!\d)", r"float\1", dtype)
-        is_quantised = dtype in ("I8", "U8") or dtype.startswith("float")
-    elif dtype.kind in "OSU" or dtype.type is np.void:
+    if not checks.is_numeric(dtype):
         return f"needs numbers, but {tensor.name!r} holds {dtype}, or a pickle; save it as floats"
-    else:
-        is_quantised = dtype.itemsize == 1 and not jnp.issubdtype(dtype, jnp.bool_)
+    is_quantised = dtype.itemsize == 1 and not jnp.issubdtype(dtype, jnp.bool_)
     return f"gets {tensor.name!r} in {dtype}; dequantise it first" if is_quantised else None

@@ -2,16 +2,18 @@
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxnet_init.base.errors import listing
+from jaxnet_init.base import checks
+from jaxnet_init.base.errors import listing, refuse_all
 from jaxnet_init.base.host import all_finite
 from jaxnet_init.base.runtime import working_dtype
-from jaxnet_init.base.types import PyTree, Shape
+from jaxnet_init.base.types import Shape
 from jaxnet_init.weights.adapters import Adapter, Share, shares, sides
-from jaxnet_init.weights.peft_config import config_text, mismatches, read_config, scale_of
+from jaxnet_init.weights.peft_config import Config, config_text
 from jaxnet_init.weights.sources import Tensor, canonical
 
 _PREFIX = "base_model.model."
@@ -20,6 +22,8 @@ _LEAVES = {
     "lora_b": "lora_B.weight",
     "lora_magnitude": "lora_magnitude_vector",
 }
+# A live model's `state_dict` has the adapter's own name too, which a saved file leaves out.
+_ADAPTER_NAME = re.compile(r"(?<=lora_[AB])\.default|(?<=lora_magnitude_vector)\.default\.weight")
 
 type _Members = Sequence[tuple[Adapter, Share]]
 
@@ -28,13 +32,8 @@ def write(
     adapters: Sequence[Adapter], values: Mapping[str, np.ndarray]
 ) -> tuple[dict[str, np.ndarray], str]:
     """PEFT's tensors, and the text of its config. Parts that share a module add up their ranks."""
-    modules = collections.defaultdict(list)
-    for adapter in adapters:
-        for share in shares(adapter):
-            modules[share.module].append((adapter, share))
-    tensors: dict[str, np.ndarray] = {}
+    modules, tensors = _by_module(adapters), dict[str, np.ndarray]()
     for module, members in modules.items():
-        _check_expressible(module, members)
         tensors |= dict(zip(_names(module), _of_module(members, values), strict=False))
     ranks = {module: len(tensors[_names(module)[0]]) for module in modules}
     alphas = {module: own[0][0].lora._scale * ranks[module] for module, own in modules.items()}
@@ -60,16 +59,35 @@ def _of_module(members: _Members, values: Mapping[str, np.ndarray]) -> list[np.n
     ]
 
 
+def _by_module(adapters: Sequence[Adapter]) -> dict[str, _Members]:
+    modules = collections.defaultdict(list)
+    for adapter in adapters:
+        for share in shares(adapter):
+            modules[share.module].append((adapter, share))
+    for module, members in modules.items():
+        _check_expressible(module, members)
+    return dict(modules)
+
+
 def _check_expressible(module: str, members: _Members) -> None:
     """PEFT finds singular vectors and lengths for a module as a whole."""
-    (adapter, share), covered = members[0], sum(len(share.rows) for _, share in members)
+    adapter, share = members[0]
     is_same = len(share.rows) == share.shape[0] == math.prod(sides(adapter.kernel)[1])
-    lacks_lengths = adapter.lora.dora and covered < share.shape[0]
+    repair = "exchange the merged weights instead, with layout='torch'"
+    if adapter.lora.init == "pissa" and len(share.shape) > 2:
+        raise ValueError(f"PEFT has no PiSSA for a convolution such as {module!r}; {repair}")
+    lacks_lengths = adapter.lora.dora and len(_other_rows(members))
     if lacks_lengths or (adapter.lora.init == "pissa" and not is_same):
         raise ValueError(
             f"PEFT has no such adapter for {module!r}, which is fused or split otherwise than "
-            f"{adapter.path}; export the merged weights with layout='torch'"
+            f"{adapter.path}; {repair}"
         )
+
+
+def _other_rows(members: _Members) -> np.ndarray:
+    """The module's outputs that have no adapter here."""
+    covered = np.concatenate([share.rows for _, share in members])
+    return np.setdiff1d(np.arange(members[0][1].shape[0]), covered)
 
 
 def read(
@@ -79,64 +97,97 @@ def read(
     shapes: Mapping[str, Shape],
 ) -> dict[str, np.ndarray]:
     """The adapters' arrays by path. `file` has the config beside it, or is the folder of both."""
-    config, problems = read_config(file), list[str]()
-    held = {canonical(tensor.name).replace(".default.", "."): tensor for tensor in tensors}
+    config = None if file is None else Config(file)
+    problems = [p for each in adapters for p in (config.mismatches(each) if config else ())]
+    left = {_ADAPTER_NAME.sub("", canonical(tensor.name)): tensor for tensor in tensors}
     values = {at: np.zeros(shapes[at], np.float32) for each in adapters for at in each.paths}
-    used: set[str] = set()
-    for adapter in adapters:
-        problems += mismatches(adapter, config)
-        filled: dict[tuple[Shape, int], np.ndarray] = {}
-        for share in shares(adapter):
-            used.update(names := _names(share.module)[: len(adapter.paths)])
-            if missing := [name for name in names if name not in held]:
-                problems.append(
-                    f"{adapter.path} needs {missing[0]!r}, which is missing; narrow LoRA's where="
-                )
-            elif fault := _take(
-                adapter, share, [np.asarray(held[n].read()) for n in names], config, values, filled
-            ):
+    filled: dict[tuple[str, Shape, int], np.ndarray] = {}
+    for module, members in _by_module(adapters).items():
+        first = members[0][0]
+        names = _names(module)[: len(first.paths)]
+        missing = [name for name in names if name not in left]
+        own = [left.pop(name) for name in names if name in left]
+        if missing:
+            problems.append(
+                f"{first.path} needs {missing[0]!r}, which is missing; narrow LoRA's where="
+            )
+            continue
+        factors = [np.asarray(tensor.read()) for tensor in own]
+        if fault := _fault(members, factors):
+            problems.append(f"{first.path} {fault}")
+            continue
+        for adapter, share in members:
+            scale = config.scale(module, len(factors[0])) if config else adapter.lora._scale
+            if fault := _take(adapter, share, factors, scale, values, filled):
                 problems.append(f"{adapter.path} {fault}")
-    if left := [tensor.name for name, tensor in held.items() if name not in used]:
-        problems.append(f"nothing takes {listing(left)}; widen LoRA's where=, or set its dora=")
-    if problems:
-        raise ValueError(
-            "the adapter does not fit the spec:"
-            + "".join(f"\n  - {p}" for p in dict.fromkeys(problems))
-        )
+    problems += (
+        f"{path} gets NaN or infinity; load an earlier checkpoint, or mend the config's lora_alpha"
+        for path, array in values.items()
+        if not all_finite(array)
+    )
+    refuse_all("the adapter does not fit the spec", [*problems, *_left_over(left)])
     return values
 
 
+def _left_over(tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    factors = {t.name: None for name, t in tensors.items() if name.endswith((*_LEAVES.values(),))}
+    if factors:
+        yield f"nothing takes {listing([*factors])}; widen LoRA's where=, or set its dora="
+    if others := [tensor.name for tensor in tensors.values() if tensor.name not in factors]:
+        yield (
+            f"it also holds {listing(others)}, as for modules_to_save, a bias or an embedding; "
+            "merge it in PEFT and load that model, or load those apart and pass them in ignore"
+        )
+
+
+def _fault(members: _Members, factors: Sequence[np.ndarray]) -> str | None:
+    """Why a module's tensors are not those of these adapters."""
+    (a, b, *lengths), (adapter, share) = factors, members[0]
+    (outputs, *inputs), module = share.shape, repr(share.module)
+    if odd := [f.dtype for f in factors if not checks.is_float(f.dtype) or f.itemsize < 2]:
+        return f"gets {odd[0]} from {module}; save the adapter as floats of 16 bits or more"
+    if (
+        a.shape[1:] != tuple(inputs)
+        or b.shape != (outputs, len(a), *[1] * (len(inputs) - 1))
+        or any(each.size != outputs for each in lengths)
+    ):
+        shapes = " and ".join(str(each.shape) for each in factors)
+        return f"is {share.shape} in {module}, whose adapter has {shapes}; load its own base model"
+    if len(a) < adapter.lora.rank or (len(a) > adapter.lora.rank and adapter.lora.init == "pissa"):
+        return _other_rank(adapter, share, len(a))
+    if b[_other_rows(members)].any():
+        return f"is only a part of {module}, whose other parts are adapted too; widen LoRA's where="
+    return None
+
+
+def _other_rank(adapter: Adapter, share: Share, rank: int) -> str:
+    return f"has rank {adapter.lora.rank}, but {share.module!r} has {rank}; give LoRA that rank"
+
+
+@np.errstate(all="ignore")  # what is not finite is refused afterwards
 def _take(
     adapter: Adapter,
     share: Share,
-    tensors: Sequence[np.ndarray],
-    config: Mapping[str, PyTree],
+    factors: Sequence[np.ndarray],
+    scale: float,
     values: Mapping[str, np.ndarray],
-    filled: dict[tuple[Shape, int], np.ndarray],
+    filled: dict[tuple[str, Shape, int], np.ndarray],
 ) -> str | None:
-    """Copy one share into `values`, or say why it does not fit."""
-    (outputs, *inputs), rank = share.shape, adapter.lora.rank
-    a, b, *lengths = (tensor.astype(working_dtype(tensor.dtype)) for tensor in tensors)
-    if (
-        a.shape[1:] != tuple(inputs)
-        or b.shape[:2] != (outputs, len(a))
-        or any(n.size != outputs for n in lengths)
-    ):
-        return f"is {share.shape} in {share.module!r}, whose factors are {a.shape} and {b.shape}"
-    if not all(map(all_finite, tensors)):
-        return f"gets NaN or infinity from {share.module!r}; load an earlier checkpoint"
-    total, b = len(a), b.reshape(outputs, -1)[share.rows]
-    live = np.argsort(~b.any(0), kind="stable")[:rank] if total > rank else np.arange(total)
-    if total < rank or np.count_nonzero(b.any(0)) > rank:
-        return f"has rank {rank}, but {share.module!r} has {total}; give LoRA that rank"
-    a = a.reshape(total, -1)[live][:, share.columns].T
-    if not np.array_equal(filled.setdefault((share.at, share.part), a), a):
-        return f"is one layer, where {share.module!r} and its neighbours have an adapter each"
+    """Copy one share into `values`, or say why it does not fit. `filled` has each part's A."""
+    a, b, *lengths = (each.astype(working_dtype(each.dtype)) for each in factors)
+    rank, b = adapter.lora.rank, b.reshape(len(b), -1)[share.rows]
+    if len(a) < rank or np.count_nonzero(b.any(0)) > rank:
+        return _other_rank(adapter, share, len(a))
+    live = np.argsort(~b.any(0), kind="stable")[:rank] if len(a) > rank else np.arange(rank)
+    a = a.reshape(len(a), -1)[live][:, share.columns].T
+    if not np.array_equal(filled.setdefault((adapter.path, share.at, share.part), a), a, True):
+        return (
+            f"is one layer, where {share.module!r} and its neighbours have an adapter each; "
+            "split the layer, or merge the adapter in PEFT and load that model"
+        )
     own_a, own_b, *magnitude = _views(adapter, share, values)
     own_a[...] = a
-    own_b[:, share.units] = b[:, live].T * (
-        scale_of(config, share.module, total, adapter) / adapter.lora._scale
-    )
+    own_b[:, share.units] = b[:, live].T * (scale / adapter.lora._scale)
     for own, theirs in zip(magnitude, lengths, strict=True):
         own[share.units] = theirs.ravel()[share.rows]
     return None

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxnet_init.base import checks, tables
 from jaxnet_init.base.errors import listing, located, suggest
+from jaxnet_init.base.host import host_copy
 from jaxnet_init.base.values import HeldPath, Statics, leaf, static
 from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.node import Inits, InputChecks, Node, ParamInLayer
@@ -60,7 +61,11 @@ class pretrained(Given):
     def pieces(self, target: Target) -> Iterator[Piece]:
         if self.read is None:
             raise ValueError("this Param only describes a loaded one; pass the Pretrained to init")
-        return self.read()
+        for index, values in self.read():
+            # JAX would adopt such a view of a file as it is, and the file may change later.
+            is_whole = self.from_file and not index and values.dtype == target.dtype
+            is_view = is_whole and values.flags.c_contiguous and not values.flags.writeable
+            yield index, host_copy(values, values.shape, values.dtype) if is_view else values
 
 
 class Pretrained(Wrapper):

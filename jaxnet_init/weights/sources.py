@@ -25,7 +25,7 @@ class Tensor(NamedTuple):
     name: str
     read: Callable[[], Array]
     shape: tuple[int, ...] | None = None
-    dtype: np.dtype | str | None = None
+    dtype: np.dtype | None = None
 
 
 def canonical(name: str) -> str:

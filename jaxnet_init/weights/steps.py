@@ -4,8 +4,9 @@ As text, they read like NumPy: `"read(192,64).cut(0,64,128).transpose(1,0)"`. Ea
 all the tensors that are left, and the result is reshaped to the slice.
 """
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,21 +62,29 @@ def spell(steps: Steps) -> str:
 def forward(steps: Steps, tensors: Sequence[Array], shape: Shape) -> Array:
     """The slice. It is a view of a tensor where it can be."""
     arrays = list(tensors)
-    for each in steps:
-        arrays = _take(each, arrays)
-    if len(arrays) != 1:
-        raise ValueError(f"{spell(steps)} leaves {len(arrays)} tensors; end with join or add")
-    return arrays[0].reshape(shape)
+    with _explained(steps, tensors, shape):
+        for each in steps:
+            arrays = _take(each, arrays)
+        if len(arrays) == 1:
+            return arrays[0].reshape(shape)
+    raise ValueError(f"{spell(steps)} leaves {len(arrays)} tensors; end with join or add")
 
 
 def backward(steps: Steps, values: np.ndarray, tensors: Sequence[np.ndarray]) -> None:
     """Write a slice into the tensors, so that `forward` would give it."""
+    with _explained(steps, tensors, values.shape):
+        is_written = _write(steps, values, tensors)
+    if not is_written:
+        raise ValueError(f"{spell(steps)} cannot be undone; put each cut before the other steps")
+
+
+def _write(steps: Steps, values: np.ndarray, tensors: Sequence[np.ndarray]) -> bool:
     last_cut = max((at for at, each in enumerate(steps) if each.name == "cut"), default=-1)
     targets: list[Array] = list(tensors)
     for each in steps[: last_cut + 1]:
         targets = _take(each, targets)
     if not all(map(np.may_share_memory, targets, tensors, strict=False)) and values.size:
-        raise ValueError(f"{spell(steps)} cannot be undone; put each cut before the other steps")
+        return False
     rest, shapes = steps[last_cut + 1 :], [[target.shape for target in targets]]
     for each in rest:
         blanks: list[Array] = [np.broadcast_to(np.int8(0), shape) for shape in shapes[-1]]
@@ -85,6 +94,19 @@ def backward(steps: Steps, values: np.ndarray, tensors: Sequence[np.ndarray]) ->
         arrays = _undo(each, arrays, shapes.pop())
     for target, array in zip(targets, arrays, strict=True):
         copy_into(np.asarray(target)[: len(array)] if array.ndim else np.asarray(target), array)
+    return True
+
+
+@contextlib.contextmanager
+def _explained(steps: Steps, tensors: Sequence[Array], shape: Shape) -> Iterator[None]:
+    """Steps may be the user's, and NumPy's errors would not name them."""
+    try:
+        yield
+    except (ValueError, TypeError, IndexError, OverflowError, MemoryError) as error:
+        shapes = " and ".join(str(tensor.shape) for tensor in tensors)
+        raise ValueError(
+            f"{spell(steps)} does not lead from {shapes} to {shape} ({error}); mend the layout"
+        ) from error
 
 
 def without_idle(steps: Steps, shapes: Sequence[Shape]) -> Steps:
@@ -111,8 +133,8 @@ def _take(each: Step, arrays: list[Array]) -> list[Array]:
         case "flip":
             return [xp.flip(array, numbers) for array in arrays]
         case "cut":
-            region = (*[slice(None)] * numbers[0], slice(*numbers[1:]))
-            return [array[region] for array in arrays]
+            axis, span = numbers[0], slice(*numbers[1:])
+            return [array.swapaxes(0, axis)[span].swapaxes(0, axis) for array in arrays]
         case "join":
             return [xp.concatenate(arrays, numbers[0])]
         case "add":

@@ -1,6 +1,7 @@
 """Adapters go to PEFT and come from it, with the same outputs."""
 
 import copy
+import dataclasses
 import functools
 import json
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxnet_init as jx
+from jaxnet_init.weights.peft_config import UNSUPPORTED
 from tests.derived.test_lora import moved
 from tests.porting.ported import adopt_linen, adopt_nnx, assert_same
 from tests.porting.test_port import (
@@ -126,6 +128,9 @@ def test_an_adapter_from_peft_loads_here_with_its_own_scale(key, tmp_path, name,
         ({}, {"init_lora_weights": "pissa"}, "give LoRA init='pissa'"),
         ({}, {"init_lora_weights": "olora"}, "changed the base model"),
         ({}, {"lora_bias": True}, "sets lora_bias"),
+        ({}, {"kasa_config": {"beta": 1e-4}}, "sets kasa_config"),
+        ({}, {"use_dora": True}, "give LoRA dora=True"),
+        ({}, {"lora_alpha": 1e200}, "gets NaN or infinity"),
         ({}, {"lora_alpha": "8"}, 'a positive "lora_alpha"'),
         ({}, {"alpha_pattern": {"(a+)+$": 4}}, "list the modules by name"),
     ],
@@ -138,6 +143,75 @@ def test_an_adapter_that_does_not_fit(key, tmp_path, options, config, message):
     spec = jx.LoRA(base, **{"rank": 2, "where": "*/queries/*"} | options)
     with pytest.raises(ValueError, match=message):
         jx.init(jx.Pretrained(spec, tmp_path, layout="peft"), key)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"alpha_pattern": {r"layers\.\d\.self_attn.q_proj": 7, "^model.layers.[12].*": 3}},
+        {"alpha_pattern": {"layers...self_attn.o_proj": 7, "k_proj|q_proj": 3}},
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "nora"},
+        {"init_lora_weights": "orthogonal", "lora_dropout": 0.5},
+    ],
+)
+def test_settings_mean_what_they_do_in_peft(key, tmp_path, config):
+    base, module, x, where, targets = pair(NAMES[1])
+    save_trained(module, tmp_path, target_modules=targets, **config)
+    spec = jx.Pretrained(jx.LoRA(base, 2, where=where), tmp_path, layout="peft")
+    expected = theirs(peft.PeftModel.from_pretrained(copy.deepcopy(module), tmp_path), x)
+    assert_same(jx.apply(spec, jx.init(spec, key), x), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "config", "message"),
+    [
+        ({"where": "*/query/*"}, {}, "only a part of .*c_attn', whose other parts are adapted"),
+        ({"where": "*/query/*", "dora": True}, {"use_dora": True}, "no such adapter"),
+        ({"init": "pissa"}, {"init_lora_weights": "pissa"}, "no such adapter"),
+        ({}, {"modules_to_save": ["ln_f"]}, r"also holds .*ln_f\.bias.*merge it in PEFT"),
+        ({}, {"bias": "lora_only"}, r"also holds .*base_layer\.bias"),
+        ({}, {"target_modules": ["c_attn", "wpe"]}, "also holds .*lora_embedding_A"),
+    ],
+)
+def test_no_part_of_an_adapter_is_dropped(key, tmp_path, options, config, message):
+    base, module, _, where, targets = pair("fused there")
+    save_trained(module, tmp_path, **{"target_modules": targets} | config)
+    spec = jx.LoRA(base, 2, **{"where": where} | options)
+    with pytest.raises(ValueError, match=message):
+        jx.init(jx.Pretrained(spec, tmp_path, layout="peft"), key)
+
+
+def test_a_part_of_a_fused_module_goes_there_and_back(key, tmp_path):
+    spec = jx.LoRA(pair("fused there")[0], 2, where="*/query/*")
+    params = moved(spec, jx.init(spec, key))
+    jx.export(spec, params, layout="peft", file=tmp_path / "adapter_model.safetensors")
+    again = jx.init(jx.Pretrained(spec, tmp_path, layout="peft"), key)
+    jax.tree.map(np.testing.assert_array_equal, again, params)
+
+
+def test_pissa_on_a_convolution_is_not_written_for_peft(key, tmp_path):
+    base, module, _, where, targets = pair("convolution")
+    with pytest.raises(ValueError, match="pissa"):
+        save_trained(module, tmp_path, target_modules=targets, init_lora_weights="pissa")
+    spec = jx.LoRA(base, 2, where=where, init="pissa")
+    with pytest.raises(ValueError, match="no PiSSA for a convolution"):
+        jx.export(spec, jx.init(spec, key), layout="peft")
+
+
+def test_a_live_state_dict_of_pefts_loads(key, tmp_path):
+    base, module, x, where, targets = pair("convolution")
+    adapted = save_trained(module, tmp_path, target_modules=targets, lora_alpha=2, use_dora=True)
+    tensors = {name: each for name, each in adapted.state_dict().items() if "lora_" in name}
+    spec = jx.Pretrained(jx.LoRA(base, 2, where=where, dora=True), tensors, layout="peft")
+    assert_same(jx.apply(spec, jx.init(spec, key), x), theirs(adapted, x))
+
+
+def test_each_of_pefts_variants_is_known():
+    fields = dataclasses.fields(peft.LoraConfig)
+    variants = {field.name for field in fields if field.metadata.get("is_lora_variant")}
+    only_train_otherwise = {"monteclora_config", "velora_config"}
+    assert variants - set(UNSUPPORTED) == {"use_dora", *only_train_otherwise}
 
 
 def test_the_adapters_of_any_spec_are_saved_alone(key):

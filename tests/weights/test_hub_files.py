@@ -1,6 +1,7 @@
 """Folders and files as a model hub has them."""
 
 import gc
+import json
 import weakref
 
 import chex
@@ -136,3 +137,59 @@ def test_a_source_goes_with_its_spec_and_waits_for_no_collection(key):
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_every_dtype_is_read_as_safetensors_reads_it(key, tmp_path):
+    """Tensors are placed by the sizes of all the others, such as those of packed 4-bit floats."""
+    torch, library = peer("torch"), peer("safetensors.torch")
+    names = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float64"
+    names += " complex64 float8_e4m3fn float8_e5m2 float8_e8m0fnu float8_e4m3fnuz float8_e5m2fnuz"
+    others = {name: torch.arange(1, 8).to(getattr(torch, name)) for name in names.split()}
+    others |= {"empty": torch.zeros(0, 3), "scalar": torch.tensor(2.5)}
+    packed = {"packed": torch.ones(3, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}
+    weight = torch.tensor(normals(2, 3))
+    library.save_file(others | packed | {"weight": weight}, tmp_path / "model.safetensors")
+    spec = jx.Pretrained(jx.Dense(3, 2, use_bias=False), tmp_path, layout="torch", ignore="packed")
+    tensors = jx.export(spec, params := jx.init(spec, key))
+    np.testing.assert_array_equal(params["kernel"], weight.T)
+    for name, tensor in others.items():
+        assert f"torch.{tensors[name].dtype}" == str(tensor.dtype)
+        assert tensors[name].tobytes() == bytes(tensor.untyped_storage())
+
+
+@pytest.mark.parametrize("rows", [16, 2**17])
+def test_parameters_do_not_change_with_their_file(key, tmp_path, rows):
+    file, table = tmp_path / "model.safetensors", normals(rows, 16)
+    for padding in range(0, 64, 8):  # at one of these, JAX could adopt the file's own pages
+        save_file({"weight": table}, file, {"padding": "x" * padding})
+        loaded = load(file, key, jx.Embedding(rows, 16))["embedding"].block_until_ready()
+        with file.open("r+b") as opened:
+            opened.write(bytes(file.stat().st_size))
+        np.testing.assert_array_equal(loaded, table)
+
+
+def test_a_file_that_changes_during_a_load_is_refused(key, tmp_path):
+    def meddle(tensor):
+        save_file(OTHERS | {"more": normals(9)}, tmp_path / "model.safetensors")
+        return tensor
+
+    save_file(TENSORS, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="changed while it was read"):
+        load(tmp_path, key, adapt={"a/kernel": meddle})
+
+
+def test_a_folder_gives_the_weights_that_transformers_takes(key, tmp_path):
+    transformers = peer("transformers")
+    config = transformers.GPT2Config(
+        vocab_size=9, n_embd=4, n_head=1, n_layer=1, bos_token_id=0, eos_token_id=0
+    )
+    transformers.GPT2Model(config).save_pretrained(tmp_path / "parts", max_shard_size=2000)
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    index = json.loads((tmp_path / "parts/model.safetensors.index.json").read_text())
+    index["weight_map"] = {name: f"parts/{file}" for name, file in index["weight_map"].items()}
+    (tmp_path / "best.safetensors.index.json").write_text(json.dumps(index))
+    stated = config.to_dict() | {"transformers_weights": "best.safetensors.index.json"}
+    (tmp_path / "config.json").write_text(json.dumps(stated))
+    expected = transformers.GPT2Model.from_pretrained(tmp_path).wte.weight.detach()
+    loaded = load(tmp_path, key, jx.Embedding(9, 4), rename={"": "wte"})
+    np.testing.assert_array_equal(loaded["embedding"], expected)

@@ -141,7 +141,7 @@ def test_one_error_lists_everything_wrong(key, tmp_path):
         jx.init(jx.Pretrained(NET, index, layout="torch"), key)
     for part in (
         "n.safetensors' is truncated",
-        "a/kernel gets 'a.weight' in I8; dequantise",
+        "a/kernel gets 'a.weight' in int8; dequantise",
         "a/bias needs 'a.bias', which is missing; the nearest is 'a.biases'",
         "b/kernel needs 'b.weight' as (200, 3), but it is (3, 200); check the layout",
         "b/bias needs 'b.bias' as (200,), but it is (1,)",
