@@ -103,24 +103,28 @@ class Pool[Item]:
                 if key not in seen:
                     self._by_size[values.size].append((bag, seen.setdefault(key, [])))
                 seen[key].append(item)
+        self._outlines = {
+            size: np.stack([bag.outline for bag, _ in entries], 1)
+            for size, entries in self._by_size.items()
+        }
 
-    def items_of(self, size: int) -> Iterator[Item]:
-        return (item for _, items in self._by_size.get(size, ()) for item in items)
+    def latest_of(self, size: int) -> Iterator[Item]:
+        """The items of arrays with this size, from the last on."""
+        return (item for _, items in reversed(self._by_size.get(size, ())) for item in items)
 
     def nearest(self, values: np.ndarray) -> Iterator[tuple[float, np.ndarray, list[Item]]]:
         """A few likely entries with their distances, nearest first. One may differ by padding."""
         if not (values.size and math.isfinite((bag := Bag(values)).norm)):
             return iter(())
-        same = self._by_size.get(values.size, [])
-        likely = sorted(same, key=lambda entry: np.abs(entry[0].outline - bag.outline).max())
-        others = (
-            each
-            for size, entries in self._by_size.items()
-            if size != values.size
-            for each in entries
-        )
-        padded = [each for each in others if abs(each[0].norm - bag.norm) < EXACT / 10 * bag.norm]
-        found = [(bag.distance(b), b.values, items) for b, items in likely[:_NEAREST] + padded[:2]]
+        likely, padded = [], []
+        for size, outlines in self._outlines.items():
+            if size == values.size:
+                gaps = np.abs(outlines - bag.outline[:, None]).max(0)
+                likely = [self._by_size[size][at] for at in gaps.argsort(stable=True)[:_NEAREST]]
+            else:
+                is_near = np.abs(outlines[0] * size**0.5 - bag.norm) < EXACT / 10 * bag.norm
+                padded += [self._by_size[size][at] for at in np.flatnonzero(is_near)[:2]]
+        found = [(bag.distance(b), b.values, items) for b, items in likely + padded[:2]]
         return iter(sorted(found, key=lambda entry: entry[0]))
 
     def distance(self, values: np.ndarray) -> float:

@@ -26,6 +26,7 @@ class Held:
         upstream: the bits of the parameters that come before its first use.
         order: when that use is. An idle tensor has the place of a sibling, if one is used.
         use: the operation that first reads it.
+        place, rank: its index among the inventory's `held`, and among its `shallow_first`.
         is_tied: whether it is a table that is a head too. JAX may have a parameter for each.
     """
 
@@ -36,6 +37,8 @@ class Held:
     order: float = np.inf
     use: Event | None = None
     is_tied: bool = False
+    place: int = 0
+    rank: int = 0
 
 
 class Family(NamedTuple):
@@ -64,6 +67,7 @@ class Inventory:
     """The tensors in the order of their first uses, and the sizes that layouts may depend on.
 
     Attributes:
+        shallow_first: the tensors, by how many parameters come before each.
         inputs: what each product takes, and the output.
         heads: each (count, size) that the module cuts a last axis into.
         channels: the counts of its convolutions' channels.
@@ -80,6 +84,9 @@ class Inventory:
                 self._siblings[blank].append((number, name))
         self._follow(events := recording.events)
         self.held = dict(sorted(self.held.items(), key=lambda item: item[1].order))
+        self.shallow_first = sorted(self.held.values(), key=lambda h: h.upstream.bit_count())
+        for index, (a, b) in enumerate(zip(self.held.values(), self.shallow_first, strict=True)):
+            a.place = b.rank = index
         products = [event for event in events if event.tensors and event.operands]
         taken = [(event.operands[0], event.tensors) for event in products]
         self.inputs = Pool[Sequence[str]]([*taken, (recording.output, ())])
@@ -93,9 +100,8 @@ class Inventory:
 
     def awaits(self, size: int, is_free: Callable[[str], bool]) -> bool:
         """Whether a product whose weights are free takes an array of this size."""
-        return any(
-            is_free(n) or self.held[n].is_tied for ns in self.inputs.items_of(size) for n in ns
-        )
+        names = (name for names in self.inputs.latest_of(size) for name in names)
+        return any(is_free(name) or self.held[name].is_tied for name in names)
 
     def families(self, name: str, stack: Shape) -> Iterator[Family]:
         """The ways to fill a stack from this tensor on. The tensors hold any axes that are left."""

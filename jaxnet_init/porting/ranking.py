@@ -14,7 +14,7 @@ from jaxnet_init.core.param import Param
 from jaxnet_init.porting.inventory import Held, Inventory, numbers_in
 from jaxnet_init.porting.options import ALL_ROWS, Option, biases_for, options_for
 
-_MOST_TENSORS, _MOST_REPLAYS = 32, 1000
+_MOST_TENSORS, _MOST_AHEAD, _MOST_REPLAYS = 32, 4, 1000
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,6 +45,7 @@ class Ledger:
     Attributes:
         rows: by name, the bits of the rows that are taken.
         touched: the bits of the parameters that anything is taken of.
+        spent: a bit, by `rank`, for each tensor of which these choices leave nothing to take.
     """
 
     settled: Ledger | None = None
@@ -52,13 +53,14 @@ class Ledger:
     rows: dict[str, int] = dataclasses.field(default_factory=dict)
     patterns: set[Hashable] = dataclasses.field(default_factory=set)
     touched: int = 0
+    spent: int = 0
 
     def on_top(self) -> Self:
         return type(self)(self, touched=self.touched)
 
     def copy(self, settled: Ledger | None = None) -> Self:
         parts = dict(self.chosen), dict(self.rows), set(self.patterns)
-        return type(self)(settled, *parts, self.touched)
+        return type(self)(settled, *parts, self.touched, self.spent)
 
     def add(self, unit: Unit, option: Option, inventory: Inventory) -> None:
         self.chosen[unit] = option
@@ -69,7 +71,9 @@ class Ledger:
                 self.rows[name] = (
                     ALL_ROWS if rows == (1 << option.length) - 1 and taken > 0 else rows
                 )
-                self.touched |= inventory.held[name].bit
+                held = inventory.held[name]
+                self.touched |= held.bit
+                self.spent |= (self.rows[name] == ALL_ROWS and not held.is_tied) << held.rank
 
     def taken(self, name: str) -> int:
         return self.rows.get(name, self.settled.taken(name) if self.settled else 0)
@@ -170,22 +174,27 @@ def replay(
 def _shortlist(unit: Unit, ledger: Ledger, inventory: Inventory) -> list[Held]:
     """The tensors that are next in the module's own order, and whose sizes could fit."""
     size, settled = math.prod(unit.param.slice_shape), ledger.settled or ledger
-    is_kernel = unit.param.role == "weight"
-
-    def could_fit(held: Held) -> bool:
-        is_free = settled.taken(held.name) != ALL_ROWS or held.is_tied
-        return is_free and (
-            held.values.size % (size or 1) == 0 or (is_kernel and held.values.ndim > 1)
-        )
-
-    waiting = {held: _waiting(held, ledger) for held in filter(could_fit, inventory.held.values())}
-    fewest = min(waiting.values(), default=0)
-    near = [held for held in waiting if waiting[held] <= fewest + 4]
-    near.sort(key=lambda held: (held.name not in unit.fed, waiting[held]))
+    is_kernel, waiting, limit = unit.param.role == "weight", dict[Held, int](), math.inf
+    for held in _unspent(settled, inventory):
+        if held.upstream.bit_count() - ledger.touched.bit_count() > limit:
+            break  # all that follow wait for at least as many
+        if held.values.size % (size or 1) == 0 or (is_kernel and held.values.ndim > 1):
+            waiting[held] = _waiting(held, ledger)
+            limit = min(limit, waiting[held] + _MOST_AHEAD)
+    near = [held for held in waiting if waiting[held] <= limit]
+    near.sort(key=lambda held: (held.name not in unit.fed, waiting[held], held.place))
     alike = (
         held for held in near[_MOST_TENSORS:] if _indices(held.name) == _indices(unit.path) != []
     )
     return [*near[:_MOST_TENSORS], *alike]
+
+
+def _unspent(ledger: Ledger, inventory: Inventory) -> Iterator[Held]:
+    """Shallow ones first, and without a look at those that are spent."""
+    bits = ~ledger.spent
+    while (rank := (bits & -bits).bit_length() - 1) < len(inventory.shallow_first):
+        yield inventory.shallow_first[rank]
+        bits &= bits - 1
 
 
 def _waiting(held: Held, ledger: Ledger) -> int:

@@ -6,6 +6,7 @@ has none, other choices are tried, the likeliest first. Branches that start alik
 other for a while, so the walk goes back to such a fork if it gets stuck.
 """
 
+import collections
 import copy
 import dataclasses
 import itertools
@@ -78,6 +79,10 @@ class Search:
         self._machine, self._table, self._inventory = machine, table, inventory
         self._output, self._tolerance, self._loaded = output, tolerance, dict[str, Option]()
         self._paths = {slot: path for path, slot in machine.params.items() if path in table}
+        self._factors_in = collections.defaultdict[str, list[str]](list)
+        for path in self._paths.values():
+            if table[path].role in ("weight", "scale"):
+                self._factors_in[path.rpartition("/")[0]].append(path)
         self._nodes = [node for node in machine.nodes if any(map(machine.is_data, node.outputs))]
         self._now = _State(settled := Ledger(), settled.on_top(), tolerance)
 
@@ -163,8 +168,7 @@ class Search:
         if self._table[path].role != "bias":
             return None
         units, parent = self._now.units, path.rpartition("/")[0]
-        beside = [at for at in units if at.rpartition("/")[0] == parent]
-        beside = [at for at in beside if self._table[at].role in ("weight", "scale")]
+        beside = [at for at in self._factors_in[parent] if at in units]
         added = [use.layer.path for use in self._machine.reading.uses.by_path[path] if use.layer]
         return units.get(next(iter(beside if len(beside) == 1 else added or beside), ""))
 

@@ -5,6 +5,7 @@ all the tensors that are left, and the result is reshaped to the slice.
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -33,6 +34,7 @@ class Step(NamedTuple):
 type Steps = tuple[Step, ...]
 
 
+@functools.lru_cache(maxsize=4096)  # a port asks for the same few again and again
 def step(name: str, *numbers: int) -> Steps:
     """One step, ready to be added to others."""
     return (Step(name, tuple(map(int, numbers))),)
