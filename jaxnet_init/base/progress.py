@@ -6,7 +6,7 @@ import threading
 from collections.abc import Collection, Iterator
 from typing import TextIO
 
-lazy import tqdm
+lazy import tqdm  # type: ignore[import-untyped]
 
 # A loop that is over within this many seconds shows nothing.
 QUIET_SECONDS = 1.0

@@ -119,7 +119,7 @@ def _through_a_body(
     match eqn.primitive.name:
         case "remat2":
             options = {name: params[name] for name in ("prevent_cse", "policy")}
-            return jax.checkpoint(functools.partial(_results, params["jaxpr"]), **options)(args)
+            return jax.checkpoint(lambda *args: _results(params["jaxpr"], args), **options)(*args)
         case "cond":
             leaves, structure = jax.tree.flatten(args[1:])
 
@@ -259,7 +259,8 @@ def _product(eqn: JaxprEqn, position: int, factors: Factors) -> _Update | None:
 
 def _convolution(eqn: JaxprEqn, position: int, factors: Factors) -> _Update | None:
     _, (outputs, *inputs), (_, features, *_) = eqn.params["dimension_numbers"]
-    is_plain = position == 1 and eqn.params["feature_group_count"] == 1 == factors.a.shape[outputs]
+    groups = eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
+    is_plain = position == 1 and groups == 1 == factors.a.shape[outputs]
     if not is_plain or any(factors.b.shape[axis] > 1 for axis in inputs):
         return None
 

@@ -22,8 +22,7 @@ from jaxnet_init.core.trees import by_path
 from jaxnet_init.derived.factored import Factors, call_factored
 from jaxnet_init.derived.kernels import Matrix, OnKernels, by_slice, fresh, served, vector
 from jaxnet_init.initializers import variance_scaling, zeros
-
-_NAMES = ("lora_a", "lora_b", "lora_magnitude")
+from jaxnet_init.weights.adapters import LORA_LEAVES
 
 
 class LoRA(OnKernels):
@@ -34,8 +33,9 @@ class LoRA(OnKernels):
     first the outputs are unchanged. As under `Frozen`, the spec runs in inference mode.
 
     Attributes:
-        rank: at most the smaller of a kernel's inputs and outputs.
-        alpha: it defaults to `rank`.
+        layer: the spec or the adopted model to adapt.
+        rank: the rank of each update, at most the smaller of a kernel's inputs and outputs.
+        alpha: the update is scaled by `alpha / rank`. It defaults to `rank`.
         where: a selector for the kernels. The default is every dense one.
         init: `"zero"` draws A and zeros B. `"pissa"` takes both from W's top singular vectors, and
             subtracts them from W (Meng et al., 2024).
@@ -63,7 +63,7 @@ class LoRA(OnKernels):
         )
         arrays, adapters = by_path(params), dict[str, PyTree]()
         for path, matrix in served(ctx.node.table, inner.table, "lora_a"):
-            names = [name for name in (f"{path}_{name}" for name in _NAMES) if name in arrays]
+            names = [name for name in (f"{path}_{name}" for name in LORA_LEAVES) if name in arrays]
             if names:  # or else the update is in the kernel already
                 adapters[path] = matrix, self._scale, arrays[path], *map(arrays.pop, names)
         if is_eager() or not adapters:
@@ -85,7 +85,7 @@ class LoRA(OnKernels):
     ) -> dict[str, jax.Array]:
         changed = {}
         for path, matrix in served(node.table, node.children[""].table, "lora_a"):
-            a, b, magnitude = (f"{path}_{name}" for name in _NAMES)
+            a, b, magnitude = (f"{path}_{name}" for name in LORA_LEAVES)
             if self.dora:
                 changed[magnitude] = by_slice(matrix.lengths, values[path], matrix)
             if self.init == "pissa" and not {path, a} <= loaded:
@@ -122,7 +122,7 @@ class LoRA(OnKernels):
             stacked=len(stack),
         )
         more = [vector(matrix, matrix.outputs, role="scale")] * self.dora
-        return dict(zip(_NAMES, (a, b, *more), strict=False))
+        return dict(zip(LORA_LEAVES, (a, b, *more), strict=False))
 
     def _derivation(self, matrix: Matrix, inputs: tuple[str, ...]) -> Derived:
         merge = functools.partial(_merged, matrix, self._scale)

@@ -25,8 +25,11 @@ class WeightNorm(OnKernels):
     """Each unit's weights are a direction times a length (Salimans and Kingma, 2016).
 
     The kernel holds the directions, and `<leaf>_norm` beside it holds the lengths. They start as
-    those of the kernel, so at first the outputs are unchanged. `where`, a selector, narrows which
-    kernels it reaches.
+    those of the kernel, so at first the outputs are unchanged.
+
+    Attributes:
+        layer: the spec or the adopted model whose kernels are normalised.
+        where: a selector for the kernels. The default is all of them.
 
     >>> jx.param_keys(jx.WeightNorm(jx.Dense(4, 2)))
     ['kernel', 'kernel_norm', 'bias']
@@ -54,7 +57,12 @@ class SpectralNorm(OnKernels):
 
     The estimate's two vectors, `<leaf>_u` and `<leaf>_v`, are statistics. Each training call moves
     them by `steps` steps of power iteration. While they are 0, as `init_state` gives them, a call
-    first takes 15 steps from a fixed start. `where`, a selector, narrows which kernels it reaches.
+    first takes 15 steps from a fixed start.
+
+    Attributes:
+        layer: the spec or the adopted model whose kernels are normalised.
+        where: a selector for the kernels. The default is all of them.
+        steps: how many steps of power iteration each training call takes.
 
     >>> spec = jx.SpectralNorm(jx.Dense(8, 2))
     >>> kernel = jx.merge(spec, jx.init(spec, jax.random.key(0)))["kernel"]

@@ -26,6 +26,9 @@ def from_config(config: Mapping[str, object]) -> Spec:
     out. Rules may be a mapping, an initializer just its name, and a number text such as `"1e-5"`.
     An unknown type or field, or a missing one, is an error with its place.
 
+    Args:
+        config: a mapping with a `"type"`, as `json.load` or a YAML parser returns it.
+
     >>> jx.from_config({"type": "Dense", "in_features": 4, "out_features": 2})
     Dense(4, 2)
     """

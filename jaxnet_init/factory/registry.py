@@ -33,6 +33,9 @@ def register[Entry: Callable[..., object]](name: str) -> Callable[[Entry], Entry
     The class is a layer, a wrapper, an initializer or a constraint. The function stands where a
     spec takes one, as in `Activation`. Defining either again, as notebooks do, replaces it.
 
+    Args:
+        name: what configs call it under `"type"`. It may not be a built-in name.
+
     >>> @jx.register("Double")
     ... class Double(jx.Layer):
     ...     def forward(self, params, x, ctx):

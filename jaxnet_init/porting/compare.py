@@ -14,6 +14,7 @@ from jaxnet_init.base.progress import progress
 from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.core.spec import Spec
 from jaxnet_init.graph.layers import FoundLayer, find_layers
+from jaxnet_init.graph.sources import source_of
 from jaxnet_init.graph.traced import trace_call
 from jaxnet_init.porting import in_torch
 from jaxnet_init.porting.causes import Evidence, likely_cause
@@ -21,7 +22,7 @@ from jaxnet_init.porting.comparison import OUTPUT, Comparison, Row
 from jaxnet_init.porting.distances import Bag, Pool, aligned, error, output_error
 from jaxnet_init.porting.events import Event, Recording, leading_to
 from jaxnet_init.porting.examples import require_values
-from jaxnet_init.porting.in_jax import Machine, Slot, source_line
+from jaxnet_init.porting.in_jax import Machine, Slot
 
 # An error this many times the tolerance cannot have faded by the next layer.
 _TOO_LARGE_TO_FADE = 30
@@ -42,12 +43,13 @@ def compare(
     compared with the other model's array that is nearest to its output.
 
     Args:
-        spec, params: the model to check.
+        spec: the model to check.
+        params: its parameters, or an adopted model's own form.
         other: a PyTorch module, which runs in evaluation mode and is left as it was; or
             `(spec, params)`, or `(spec, params, state)`.
         args: the inputs, in the JAX model's form.
         state: the running statistics of `spec`, if it has any and they are not in `params`.
-        run: as for `port`.
+        run: `run(module, *args)` calls a PyTorch module, as for `port`.
 
     >>> net = jx.Sequential(jx.Dense(4, 4), jx.Activation("gelu_exact"), jx.Dense(4, 2))
     >>> twin = jx.Sequential(jx.Dense(4, 4), jx.Activation("gelu_tanh"), jx.Dense(4, 2))
@@ -121,7 +123,7 @@ def compare_runs(machine: Machine, theirs: Recording) -> Comparison:
         likely_cause(_evidence(first, before, ours, theirs, known, tolerance)) if before else None
     )
     op = slot.maker and slot.maker.op
-    return Comparison(rows, tolerance, source_line(op) if op else None, cause)
+    return Comparison(rows, tolerance, source_of(op) if op else None, cause)
 
 
 def _arrays(recording: Recording) -> Iterator[tuple[np.ndarray, Event]]:

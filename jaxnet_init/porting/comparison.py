@@ -15,6 +15,7 @@ class Row(NamedTuple):
     """One call of a layer.
 
     Attributes:
+        path: the layer's path, or `"the output"`.
         slice: its index in any stacks around it.
         error: the size of its difference from the other model, over the size of that one's values.
             It is infinite if the other model makes no array of this size.
@@ -39,6 +40,7 @@ class Comparison:
 
     Attributes:
         rows: one for each call of a layer, in order, and last one for the output.
+        tolerance: the largest error that rounding explains.
         source: the file and line of the user's code for the first layer that differs, if known.
         cause: the likely reason why it does, if one shows.
     """
@@ -63,7 +65,11 @@ class Comparison:
         return f"The first to differ is {row.label}{place}. It differs {size}.{cause}"
 
     def text(self, *, fold: bool = True) -> str:
-        """The table and the verdict."""
+        """The table and the verdict.
+
+        Args:
+            fold: whether a long table shows only its ends and the first layer that differs.
+        """
         verdict = tables.printable(self.verdict())
         lines = textwrap.fill(verdict, 100, break_long_words=False, break_on_hyphens=False)
         return f"{self._table().text(fold=fold)}\n\n{lines}"

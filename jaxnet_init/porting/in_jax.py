@@ -3,16 +3,14 @@
 import collections
 import dataclasses
 import functools
-import os
-import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.progress import progress
-from jaxnet_init.base.types import Array, PyTree, Shape
+from jaxnet_init.base.types import Array, Shape
 from jaxnet_init.graph.jaxprs import Graph, Op, Var, needed
 from jaxnet_init.graph.model import Origin
 from jaxnet_init.graph.products import PRODUCTS, sums_over_something
@@ -21,9 +19,6 @@ from jaxnet_init.graph.traced import Traced
 from jaxnet_init.graph.usage import is_channels_last
 from jaxnet_init.porting.distances import SEVEN_BITS, TEN_BITS, as_floats, tolerance_of
 from jaxnet_init.porting.events import Event, Recording
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 
 
 @dataclasses.dataclass(eq=False)
@@ -199,22 +194,6 @@ class Machine:
         for slot in inputs:
             slot.users.append(node)
         return node.outputs
-
-
-def source_line(op: Op) -> str | None:
-    """The innermost line of the user's own code that led to an operation."""
-
-    def frames() -> Iterator[PyTree]:
-        for call in reversed((*op.calls, op)):
-            yield from getattr(call.eqn.source_info.traceback, "frames", ())
-
-    for frame in frames():
-        if frame.file_name.startswith(_PACKAGE):
-            if frame.function_name.endswith("_forward"):  # further out is only the caller
-                return None
-        elif not frame.file_name.startswith(_LIBRARIES):
-            return f"{frame.file_name}:{frame.line_num}"
-    return None
 
 
 def _take(index: int, array: jax.Array) -> list[jax.Array]:

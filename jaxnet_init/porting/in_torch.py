@@ -12,6 +12,7 @@ lazy import torch
 lazy from torch.utils import _python_dispatch
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.errors import listing
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.porting.distances import EXACT, TEN_BITS, as_floats
 from jaxnet_init.porting.events import Event, Recording
@@ -28,12 +29,17 @@ def check_module(module: object, name: str) -> None:
             f"{name} is {checks.brief(module)}; pass a live torch.nn.Module, "
             "or load its state_dict with jx.Pretrained"
         )
+    if absent := [path for path, tensor in module.named_parameters() if tensor.is_meta]:
+        raise ValueError(
+            f"{name} has no values for {listing(absent, 3)}, which are on PyTorch's meta device; "
+            "load it whole, with nothing offloaded"
+        )
 
 
 def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The floats in its `state_dict`. Of tied ones, the first name counts."""
-    first = {id(t): name for name, t in reversed(module.state_dict(keep_vars=True).items())}
     pairs = module.state_dict(keep_vars=True).items()
+    first = {id(t): name for name, t in reversed(pairs)}
     tensors = ((name, t) for name, t in pairs if torch.is_tensor(t) and first[id(t)] == name)
     return {name: tensor for name, tensor in tensors if tensor.is_floating_point()}
 
@@ -86,8 +92,7 @@ def record(
         images = jax.tree.map(moved, tensors)
         with contextlib.suppress(RuntimeError, ValueError):
             recording = _recorded(module, lambda: module(*images))
-            products = (e.name for e in recording.events if e.tensors and e.operands)
-            if next(products, None) == "convolution":
+            if _starts_with_a_convolution(recording.events):
                 return recording
     try:
         return _recorded(module, lambda: module(*tensors))
@@ -96,6 +101,12 @@ def record(
             "PyTorch raised this; to call it otherwise, pass run=lambda module, *args: ..."
         )
         raise
+
+
+def _starts_with_a_convolution(events: Sequence[Event]) -> bool:
+    """Under a norm, its kernel is no stored tensor, and a product with a vector may come first."""
+    layers = (e for e in events if e.name == "convolution" or (e.tensors and e.operands))
+    return next((e.name for e in layers if e.name != "mv"), None) == "convolution"
 
 
 def _as_tensor(like: torch.Tensor, value: object) -> object:
@@ -163,9 +174,8 @@ class _Recorder:
                 else data[: 2 - bool(weights)]
             )
             event.operands = [_in_numpy(each).copy() for each in _floats_in(factors)]
-        event.settings = _settings(name, named | dict(kwargs), parents) | _sides(
-            name, inputs, weights
-        )
+        event.settings = _settings(name, named | dict(kwargs), parents)
+        event.settings |= _sides(name, inputs, weights)
         self.events.append(event)
         self._makers |= {_memory(each): event for each in _tensors_in(result)}
         return result

@@ -181,6 +181,8 @@ def _whole(
     for order in list(itertools.permutations(range(len(real))))[1:] if len(real) < 5 else ():
         if tuple(real[axis] for axis in order) == wanted:
             forms.append((1.0, step("reshape", *real) + step("transpose", *order)))
+    if param._service and param._service.name == "v" and len(real) == 1:
+        forms += _flattened_inputs(param._service.kernel, inventory)
     for extra, steps in forms:
         yield option._replace(steps=steps, cost=option.cost + extra)
         for offset in (1, -1) if param.role == "scale" else ():  # a gain that is stored minus 1
@@ -188,6 +190,16 @@ def _whole(
     for twist in _twists(size, inventory) if len(real) == 1 and param.role == "scale" else ():
         rows = Rows(twist=twist)
         yield option._replace(steps=rows.steps((), 1), rows=rows, cost=option.cost + 1)
+
+
+def _flattened_inputs(kernel: Param, inventory: Inventory) -> list[tuple[float, Steps]]:
+    """For a vector with a number for each of a kernel's inputs, which PyTorch keeps flat."""
+    if (groups := sides(kernel)) is None:
+        return []
+    shape = tuple(1 if axis in groups[0] else n for axis, n in enumerate(kernel.slice_shape))
+    form = form_of(shape, groups)
+    orders = _input_orders(form, form.shape, inventory.channels)
+    return [(cost, step("reshape", *form.shape) + steps) for cost, steps in orders]
 
 
 def _matrices(held: Held, family: Family, shape: Shape) -> Iterator[_Matrix]:

@@ -1,17 +1,16 @@
 """Load a PyTorch module's weights into a JAX model, with no list of names."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.arrays import Arrays
-from jaxnet_init.base.errors import listing, located, suggest
+from jaxnet_init.base.errors import listing, located
 from jaxnet_init.base.progress import progress
 from jaxnet_init.base.types import PyTree
-from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.initialize import draw_table
 from jaxnet_init.core.node import Table
 from jaxnet_init.core.outline import Outline
@@ -29,7 +28,9 @@ from jaxnet_init.porting.inventory import Inventory
 from jaxnet_init.porting.options import ALL_ROWS
 from jaxnet_init.porting.search import Search
 from jaxnet_init.weights.leftovers import covering_globs
-from jaxnet_init.weights.pretrained import Pretrained
+from jaxnet_init.weights.parametrized import is_part_of_a_kernel
+from jaxnet_init.weights.pretrained import Pretrained, is_adapter
+from jaxnet_init.weights.sources import covered_by
 
 _MOST_SHOWN = 12
 
@@ -89,7 +90,8 @@ class _Porter:
         self._examples = examples_from(args)
 
         names, parameters = in_torch.tensors_of(module), dict(module.named_parameters())
-        ignored = _matching(ignore, names)
+        ignored = _ignored(ignore, names)
+        self._advice = list(_unlike_wrappers(self._table, [n for n in names if n not in ignored]))
         telling = [n for n in names if n not in ignored and (n in parameters or "running" in n)]
         recording = self._record(self._examples[0], telling)
         inventory = Inventory(recording, parameters)
@@ -156,10 +158,8 @@ class _Porter:
         ]
         # The module's own head comes after all that was taken.
         heads = {h.name for h in left if self._skipped and h.use and not h.bit & needed}
-        names = [held.name for held in left]
-        return [n for n in names if n not in ignored | heads], [
-            n for n in names if n in ignored | heads
-        ]
+        names, spare = [held.name for held in left], ignored | heads
+        return [n for n in names if n not in spare], [n for n in names if n in spare]
 
     def _taken_names(self) -> list[str]:
         families = (family for option in self._search.chosen.values() for family in option.families)
@@ -186,7 +186,7 @@ class _Porter:
         lines = (
             f"{title}: {listing(names, _MOST_SHOWN)}" for title, names in parts.items() if names
         )
-        return ValueError("\n".join([reason, *lines]))
+        return ValueError("\n".join([reason, *self._advice, *lines]))
 
 
 def _abstract_machine(
@@ -204,10 +204,23 @@ def _abstract_machine(
         return Machine(trace_call(spec, abstract(outline.params), args, options))
 
 
-def _matching(ignore: str | Sequence[str], names: Iterable[str]) -> set[str]:
-    paths, ignored = Paths(name.replace(".", "/") for name in names), set[str]()
-    for glob in checks.one_or_several(checks.text)(ignore, "ignore"):
-        if not (found := paths.matching(glob.replace(".", "/"))):
-            raise ValueError(f"{glob!r} in ignore matches no tensor; {suggest(glob, names)}")
-        ignored.update(path.replace("/", ".") for path in found)
-    return ignored
+def _ignored(ignore: str | Sequence[str], names: Collection[str]) -> set[str]:
+    globs, problems = checks.one_or_several(checks.text)(ignore, "ignore"), list[str]()
+    covered = covered_by(globs, names, problems)
+    if problems:
+        raise ValueError(problems[0])
+    return covered
+
+
+def _unlike_wrappers(table: Table, names: Collection[str]) -> Iterator[str]:
+    """Kernels that only one model computes from other tensors. No layout can make up for that."""
+    added = {param._service.name for param in table.values() if param._service}
+    for wrapper, part in (("WeightNorm", "norm"), ("SpectralNorm", "u")):
+        theirs = [name for name in names if is_part_of_a_kernel(name, part)]
+        if theirs and part not in added:
+            yield (
+                f"The module has {listing(theirs, 3)}; put jx.{wrapper} around the spec, with "
+                "where= for those kernels. jx.merge then gives the plain model"
+            )
+    if any(map(is_adapter, table.values())) and not any("lora" in name for name in names):
+        yield "The module has no adapters; port the plain spec, and put jx.LoRA around the result"

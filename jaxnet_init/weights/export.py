@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-lazy from safetensors.numpy import save_file
 
 from jaxnet_init.base import checks, shards
 from jaxnet_init.base.errors import listing, located
@@ -20,6 +19,7 @@ from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read, read_state
 from jaxnet_init.weights import peft
 from jaxnet_init.weights.adapt import Resize
+from jaxnet_init.weights.formats import save_tensors
 from jaxnet_init.weights.loading import LAYOUTS
 from jaxnet_init.weights.matching import Catalogue, Match
 from jaxnet_init.weights.peft_config import CONFIG
@@ -60,12 +60,13 @@ def export(
     nothing. Elsewhere the names are the paths.
 
     Args:
-        spec: any spec.
+        spec: any spec, or an adopted model.
         params: its parameters, or an adopted model's own form.
         state: its running statistics, if it has any and they are not in `params`.
         layout: `"torch"`, `"flax"` or `"gpt2"`. It defaults to that of the spec's `Pretrained`.
             `"peft"` gives only the adapters of a `LoRA`, and writes PEFT's config beside `file`.
-        file: a `.safetensors` file to write too. It is written whole or not at all.
+        file: a `.safetensors` file to write too, with any folders that lead to it. It is
+            written whole or not at all.
 
     >>> net = jx.Sequential(jx.Dense(4, 2, name="fc"))
     >>> tensors = jx.export(net, jx.init(net, jax.random.key(0)), layout="torch")
@@ -85,10 +86,11 @@ def export(
         stored = read(params, outline.params, "params", outline.spare) | statistics
         if layout == "peft":
             tensors, config = _adapters(outline, stored)
+            beside = {CONFIG: config}
         else:
-            tensors, config = _all_tensors(outline, stored, layout), None
+            tensors, beside = _all_tensors(outline, stored, layout), {}
     if file is not None:
-        _write(tensors, config, Path(file).expanduser())
+        save_tensors(Path(file).expanduser(), tensors, beside)
     return {name: tensor.view(Exported) for name, tensor in tensors.items()}
 
 
@@ -193,21 +195,3 @@ def _is_a_note(tensor: Tensor) -> bool:
     except TypeError, ValueError:
         return True
     return False
-
-
-def _write(tensors: dict[str, np.ndarray], config: str | None, path: Path) -> None:
-    """No file is replaced until all are written."""
-    paths = [path] if config is None else [path, path.with_name(CONFIG)]
-    unfinished = [each.with_name(f".{each.name}.{os.getpid()}") for each in paths]
-    try:
-        save_file(tensors, unfinished[0], {"format": "pt"})  # which `transformers` asks for
-        if config is not None:
-            unfinished[1].write_text(config, encoding="utf-8")
-        for each in unfinished:
-            with each.open("rb+") as written:
-                os.fsync(written.fileno())
-        for each, final in zip(unfinished, paths, strict=True):
-            each.replace(final)
-    finally:
-        for each in unfinished:
-            each.unlink(missing_ok=True)

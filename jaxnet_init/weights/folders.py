@@ -10,6 +10,7 @@ from jaxnet_init.base.errors import listing
 from jaxnet_init.weights.formats import PICKLES, json_in, tensors_in_file
 from jaxnet_init.weights.sources import Tensor
 
+_CONFIG = "config.json"
 _SHARD = re.compile(r"-\d+-of-(\d+)(?=\.safetensors$)")
 
 # The first that any file fits decides: the names that `transformers` tries, in its order; any
@@ -36,6 +37,17 @@ def tensors_at(name: str, problems: list[str]) -> list[Tensor]:
             _in_shards(file, problems) if file.suffix.lower() == ".json" else tensors_in_file(file)
         )
     ]
+
+
+def is_saved_by_transformers(name: str) -> bool:
+    """Whether the config in this folder, or beside this file, says so."""
+    path = Path(os.path.expanduser(name))
+    return _config_has(path if path.is_dir() else path.parent, "transformers_version")
+
+
+def _config_has(folder: Path, key: str) -> bool:
+    """Without parsing it, since a damaged config need not keep the weights from loading."""
+    return (folder / _CONFIG).is_file() and f'"{key}"'.encode() in (folder / _CONFIG).read_bytes()
 
 
 def _in_shards(index: Path, problems: list[str]) -> list[Tensor]:
@@ -72,10 +84,9 @@ def _named_by(file: Path, name: object) -> Path:
 
 def _weight_files(folder: Path) -> list[Path]:
     """One file, or all the shards of a model that has no index."""
-    config = folder / "config.json"
     # `transformers` takes the file that this key names before any other.
-    if config.is_file() and b'"transformers_weights"' in config.read_bytes():
-        match json_in(config):
+    if _config_has(folder, "transformers_weights"):
+        match json_in(config := folder / _CONFIG):
             case {"transformers_weights": name} if name is not None:
                 return [_named_by(config, name)]
     # A Mac leaves a hidden twin beside each file that it copies.

@@ -4,14 +4,17 @@ import contextlib
 import functools
 import json
 import math
+import mmap
+import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 lazy import safetensors
+lazy from safetensors.numpy import save_file
 
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.weights.sources import Tensor
@@ -47,6 +50,29 @@ def tensors_in_file(path: Path) -> list[Tensor]:
         )
     with _reading(path):
         return _npz(path) if suffix == ".npz" else _safetensors(path)
+
+
+def save_tensors(path: Path, tensors: dict[str, np.ndarray], beside: Mapping[str, str]) -> None:
+    """Also write these texts by name, in the same folder. None is replaced until all are whole."""
+    paths = [path, *map(path.with_name, beside)]
+    unfinished = [each.with_name(f".{each.name}.{os.getpid()}") for each in paths]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        for each, text in zip(unfinished, ["", *beside.values()], strict=True):
+            each.write_text(text, encoding="utf-8")
+        mode = unfinished[0].stat().st_mode  # the library's own file is for its owner alone
+        save_file(tensors, unfinished[0], {"format": "pt"})  # as `transformers` marks its own
+        for each in unfinished:
+            each.chmod(mode)
+            with each.open("rb+") as written:
+                os.fsync(written.fileno())
+        for each, final in zip(unfinished, paths, strict=True):
+            each.replace(final)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{str(path)!r} was not written ({error}); check the disk") from error
+    finally:
+        for each in unfinished:
+            each.unlink(missing_ok=True)
 
 
 def json_in(path: Path) -> PyTree:
@@ -107,8 +133,7 @@ def _safetensors(path: Path) -> list[Tensor]:
         if _version_of(path) != version:
             raise ValueError(f"{str(path)!r} changed while it was read; load it again")
         with _reading(path, OSError):
-            stored = np.memmap(str(path), "u1", "r", start, end - start)
-            return np.asarray(stored).view(dtype).reshape(shape)
+            return _mapped(path, start, end).view(dtype).reshape(shape)
 
     with safetensors.safe_open(path, "numpy") as file:
         end, metadata = version[0], file.metadata() or {}
@@ -122,6 +147,16 @@ def _safetensors(path: Path) -> list[Tensor]:
     shared = {a: b for a, b in metadata.items() if b in tensors and a not in tensors}
     twins = [tensors[b]._replace(name=a) for a, b in shared.items()]
     return [*map(tensors.__getitem__, sorted(tensors)), *twins]
+
+
+def _mapped(path: Path, start: int, end: int) -> np.ndarray:
+    """These bytes. Their pages are given back with the array, and no file stays open for it."""
+    first = (start - 1) // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        pages = mmap.mmap(
+            file.fileno(), end - first, access=mmap.ACCESS_READ, offset=first, trackfd=False
+        )
+    return np.frombuffer(pages, np.uint8)[start - first :]
 
 
 def _version_of(path: Path) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from jaxnet_init.layers.attention import MultiHeadAttention
 from jaxnet_init.layers.normalization import GroupNorm, LayerNorm, RMSNorm
 from jaxnet_init.weights.adapt import Change
 from jaxnet_init.weights.flax_layout import flax_recipes
-from jaxnet_init.weights.folders import tensors_at
+from jaxnet_init.weights.folders import is_saved_by_transformers, tensors_at
 from jaxnet_init.weights.leftovers import continuing, covering_globs
 from jaxnet_init.weights.matching import Catalogue, Layout, Match
 from jaxnet_init.weights.names import Names, Prefixes, dotted, renames_of
@@ -94,6 +94,7 @@ class Loader:
         for site, _ in layers:
             self._refuse_another_layer(site)
         self._refuse_a_larger_source(sites)
+        self._explain_missing_names(source)
         problems += Pitfalls(root, torch_layers(sites), [""]).problems
 
     def checked(self) -> dict[str, Pieces]:
@@ -146,6 +147,16 @@ class Loader:
                     self.catalogue.problems.append(
                         f"the source has {name!r}, so it is {foreign[1]}"
                     )
+
+    def _explain_missing_names(self, source: Source) -> None:
+        # `port` names each tensor in full, and as the live module does.
+        missing = (site for site, match in self.matches if not self.catalogue.has(match))
+        is_named = any(self._names.of(site.path).own for site in missing)
+        if is_named and isinstance(source, HeldPath) and is_saved_by_transformers(source.path):
+            self.catalogue.problems.append(
+                "transformers gives some models' tensors other names in files than in modules; for "
+                "a module's names, write it with save_pretrained(..., save_original_format=False)"
+            )
 
     def _refuse_a_larger_source(self, sites: Sequence[tuple[ParamInLayer, str]]) -> None:
         catalogue, loaded = self.catalogue, {site.path for site, _ in sites}

@@ -11,16 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.errors import listing, suggest
+from jaxnet_init.base.errors import listing
 from jaxnet_init.base.host import all_finite
 from jaxnet_init.base.types import Array, Shape
-from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.initializers.given import Piece
 from jaxnet_init.weights.adapt import Change, Resize
 from jaxnet_init.weights.names import Prefixes, dotted
 from jaxnet_init.weights.recipe import Recipe
-from jaxnet_init.weights.sources import Tensor, canonical
+from jaxnet_init.weights.sources import Tensor, canonical, covered_by
 from jaxnet_init.weights.steps import forward
 
 type Layout = Callable[[ParamInLayer, Prefixes], Iterable[Recipe]]
@@ -95,13 +94,7 @@ class Catalogue:
 
     def ignore(self, globs: Iterable[str]) -> None:
         """Let the tensors that these globs cover be left over."""
-        names = {name.replace(".", "/"): name for name in self.tensors}
-        paths = Paths(names)
-        for glob in globs:
-            if not (found := paths.matching(glob.replace(".", "/"))):
-                repair = suggest(canonical(glob), self.tensors)
-                self.problems.append(f"{glob!r} in ignore matches no tensor; {repair}")
-            self._ignored.update(names[path] for path in found)
+        self._ignored |= covered_by(globs, self.tensors, self.problems)
 
     def is_left_over(self, name: str) -> bool:
         """Whether the source has this tensor, and it is neither claimed nor ignored."""

@@ -20,6 +20,12 @@ _SPELLINGS = {
 }
 
 
+def is_part_of_a_kernel(name: str, part: str) -> bool:
+    """Whether PyTorch gives such a name to this part of a normalised weight."""
+    new, old = _SPELLINGS[part]
+    return name.endswith((f"parametrizations.weight.{new}", f"weight{old}"))
+
+
 def parametrized(
     layout: Callable[[ParamInLayer, Prefixes], Iterable[Recipe]],
     site: ParamInLayer,

@@ -12,16 +12,12 @@ from jaxnet_init.base.errors import listing, refuse_all
 from jaxnet_init.base.host import all_finite
 from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.base.types import Shape
-from jaxnet_init.weights.adapters import Adapter, Share, shares, sides
+from jaxnet_init.weights.adapters import Adapter, Share, matrix_shape, shares
 from jaxnet_init.weights.peft_config import Config, config_text
 from jaxnet_init.weights.sources import Tensor, canonical
 
 _PREFIX = "base_model.model."
-_LEAVES = {
-    "lora_a": "lora_A.weight",
-    "lora_b": "lora_B.weight",
-    "lora_magnitude": "lora_magnitude_vector",
-}
+_LEAVES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 # A live model's `state_dict` has the adapter's own name too, which a saved file leaves out.
 _ADAPTER_NAME = re.compile(r"(?<=lora_[AB])\.default|(?<=lora_magnitude_vector)\.default\.weight")
 
@@ -54,9 +50,8 @@ def _of_module(members: _Members, values: Mapping[str, np.ndarray]) -> list[np.n
         lengths[share.rows] = magnitude[0][share.units] if magnitude else 0
     window = [1] * (len(inputs) - 1)
     lengths = lengths.reshape(1, outputs, *window) if window else lengths
-    return [a.reshape(total, *inputs), b.reshape(outputs, total, *window), lengths][
-        : len(first.paths)
-    ]
+    factors = [a.reshape(total, *inputs), b.reshape(outputs, total, *window)]
+    return [*factors, lengths] if first.lora.dora else factors
 
 
 def _by_module(adapters: Sequence[Adapter]) -> dict[str, _Members]:
@@ -72,7 +67,7 @@ def _by_module(adapters: Sequence[Adapter]) -> dict[str, _Members]:
 def _check_expressible(module: str, members: _Members) -> None:
     """PEFT finds singular vectors and lengths for a module as a whole."""
     adapter, share = members[0]
-    is_same = len(share.rows) == share.shape[0] == math.prod(sides(adapter.kernel)[1])
+    is_same = len(share.rows) == share.shape[0] == matrix_shape(adapter.kernel)[1]
     repair = "exchange the merged weights instead, with layout='torch'"
     if adapter.lora.init == "pissa" and len(share.shape) > 2:
         raise ValueError(f"PEFT has no PiSSA for a convolution such as {module!r}; {repair}")
@@ -130,7 +125,7 @@ def read(
 
 
 def _left_over(tensors: Mapping[str, Tensor]) -> Iterator[str]:
-    factors = {t.name: None for name, t in tensors.items() if name.endswith((*_LEAVES.values(),))}
+    factors = {t.name: None for name, t in tensors.items() if name.endswith(_LEAVES)}
     if factors:
         yield f"nothing takes {listing([*factors])}; widen LoRA's where=, or set its dora="
     if others := [tensor.name for tensor in tensors.values() if tensor.name not in factors]:
@@ -202,4 +197,4 @@ def _views(adapter: Adapter, share: Share, values: Mapping[str, np.ndarray]) -> 
 
 
 def _names(module: str) -> list[str]:
-    return [f"{_PREFIX}{module}.{leaf}".replace("..", ".") for leaf in _LEAVES.values()]
+    return [f"{_PREFIX}{module}.{leaf}".replace("..", ".") for leaf in _LEAVES]

@@ -64,7 +64,7 @@ class Config:
         patterns = self._settings.get("alpha_pattern") or {}
         alphas = [*patterns.values()] if isinstance(patterns, dict) else [None]
         if self._settings.get("peft_type") != "LORA" or not all(
-            type(alpha) in (int, float) and 0 < alpha < 1e300
+            isinstance(alpha, int | float) and 0 < alpha < 1e300
             for alpha in (self._settings.get("lora_alpha"), *alphas)
         ):
             raise ValueError(

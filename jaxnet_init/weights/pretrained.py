@@ -9,6 +9,7 @@ import numpy as np
 from jaxnet_init.base import checks, tables
 from jaxnet_init.base.errors import listing, located, suggest
 from jaxnet_init.base.host import host_copy
+from jaxnet_init.base.runtime import is_eager
 from jaxnet_init.base.values import HeldPath, Statics, leaf, static
 from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.node import Inits, InputChecks, Node, ParamInLayer
@@ -62,10 +63,11 @@ class pretrained(Given):
         if self.read is None:
             raise ValueError("this Param only describes a loaded one; pass the Pretrained to init")
         for index, values in self.read():
-            # JAX would adopt such a view of a file as it is, and the file may change later.
             is_whole = self.from_file and not index and values.dtype == target.dtype
-            is_view = is_whole and values.flags.c_contiguous and not values.flags.writeable
-            yield index, host_copy(values, values.shape, values.dtype) if is_view else values
+            is_view = is_whole and isinstance(values, np.ndarray) and not values.flags.writeable
+            # JAX would keep such a view of a file as it is, and the file may change later.
+            is_kept = is_view and (values.flags.c_contiguous or not is_eager())
+            yield index, host_copy(values, values.shape, values.dtype) if is_kept else values
 
 
 class Pretrained(Wrapper):
@@ -75,6 +77,7 @@ class Pretrained(Wrapper):
     Then they read one tensor at a time. Nothing else opens it.
 
     Attributes:
+        layer: the spec or the adopted model to load into.
         source: a mapping of arrays or PyTorch tensors, flat or nested; or the name of a model's
             folder, a `.safetensors` file, a `.safetensors.index.json` or an `.npz` file.
         layout: `"flax"`, `"torch"`, `"gpt2"`, steps such as `"transpose(1,0)"`, or

@@ -3,15 +3,17 @@
 import functools
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxnet_init.base import checks
+from jaxnet_init.base.errors import suggest
 from jaxnet_init.base.types import Array
 from jaxnet_init.base.values import HeldFunction, HeldPath
+from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.paths import check_nesting
 
 # A file's or a folder's name, or arrays by name. A function stands for an item that is read later.
@@ -31,6 +33,18 @@ class Tensor(NamedTuple):
 def canonical(name: str) -> str:
     """A tensor's name for comparing, since `.` and `/` mean the same."""
     return name.replace("/", ".")
+
+
+def covered_by(globs: Iterable[str], names: Collection[str], problems: list[str]) -> set[str]:
+    """The names that the globs of `ignore` match. A glob that matches none is a problem."""
+    by_path = {name.replace(".", "/"): name for name in names}
+    paths, covered = Paths(by_path), set[str]()
+    for glob in globs:
+        if not (found := paths.matching(glob.replace(".", "/"))):
+            repair = suggest(canonical(glob), names)
+            problems.append(f"{glob!r} in ignore matches no tensor; {repair}")
+        covered.update(by_path[path] for path in found)
+    return covered
 
 
 def as_source(value: object, name: str) -> Source:

@@ -53,6 +53,9 @@ FACTORED = {
     "a transposed one": lambda: jx.ConvTranspose(12, 16, (3,), strides=2),
     "Flax's attention": lambda: linen(nn.MultiHeadAttention(2)),
     "fused, scanned on axis 1": lambda: linen(Scanned()),
+    "a checkpoint with a flag for each argument": lambda: by_function(
+        jax.checkpoint(lambda kernel, x: jnp.tanh(x @ kernel), prevent_cse=(True, False)), 12, 16
+    ),
     "Equinox": lambda: jx.adopt(
         lambda m, x: jax.vmap(jax.vmap(m))(x), eqx.nn.Linear(12, 16, key=KEY), X
     ),

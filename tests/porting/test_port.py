@@ -186,11 +186,18 @@ def test_bert_with_a_mask():
     assert_ports(spec, module, *args, ignore="pooler.*")
 
 
-def test_vit_in_equinox():
+def test_vit_in_equinox(key, tmp_path):
     config = transformers.ViTConfig(**SIZES, intermediate_size=128, image_size=12, patch_size=4)
     images = normals(2, 3, 12, 12)
     spec = ported.adopt_vit(images, width=32, depth=3, heads=4, side=3, patch=4, classes=2)
-    assert_ports(spec, transformers.ViTForImageClassification(config), images)
+    module = transformers.ViTForImageClassification(config)
+    names, layouts = assert_ports(spec, module, images)
+    from_folder = jx.Pretrained(spec, tmp_path, rename=names, layout=layouts)
+    module.save_pretrained(tmp_path)  # under the names that ViT once had
+    with pytest.raises(ValueError, match="save_original_format=False"):
+        jx.init(from_folder, key)
+    module.save_pretrained(tmp_path, save_original_format=False)
+    assert_same(output_of(from_folder, images), module.eval()(torch.tensor(images)).logits)
 
 
 def test_whisper():
@@ -424,6 +431,27 @@ def test_haiku_with_an_example_of_ones(key):
     )
     layers = [each for _ in range(3) for each in (torch.nn.Linear(4, 4), torch.nn.ReLU())]
     assert_ports(jx.adopt(model.apply, model.init(key, x), x), torch.nn.Sequential(*layers[:-1]), x)
+
+
+@pytest.mark.parametrize(
+    ("norm", "wrapper"), [("weight_norm", jx.WeightNorm), ("spectral_norm", jx.SpectralNorm)]
+)
+def test_a_normalised_kernel_takes_the_wrapper_that_the_error_names(key, norm, wrapper):
+    module = lenet()
+    for layer in (module[0], module[6]):
+        getattr(torch.nn.utils.parametrizations, norm)(layer)
+        next(layer.parametrizations.parameters()).data *= 1.5
+    with pytest.raises(ValueError, match=f"put jx.{wrapper.__name__} around the spec"):
+        jx.port(our_lenet(), module, IMAGES)
+    spec = jx.port(wrapper(our_lenet(), where=("conv_0/*", "dense_0/*")), module, IMAGES)
+    assert_same(output_of(spec, -IMAGES), module.eval()(torch.tensor(-IMAGES).movedim(-1, 1)))
+
+
+def test_adapters_and_modules_without_values_are_explained():
+    with pytest.raises(ValueError, match="port the plain spec"):
+        jx.port(jx.LoRA(jx.Dense(3, 2), 1), torch.nn.Linear(3, 2), normals(4, 3))
+    with pytest.raises(ValueError, match=r"no values for 'weight'.*meta device"):
+        jx.port(jx.Dense(3, 2), torch.nn.Linear(3, 2, device="meta"), normals(4, 3))
 
 
 def test_the_module_is_left_as_it_was():

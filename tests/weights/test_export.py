@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import jaxnet_init as jx
-from jaxnet_init.weights import export, steps
+from jaxnet_init.weights import formats, steps
 from tests.support import normals, peer, run
 
 torch = peer("torch")
@@ -144,6 +144,13 @@ def test_sharded_parameters(key):
     )
 
 
+def test_a_file_gets_its_folder_and_the_permissions_of_any_other(key, tmp_path):
+    net, file = jx.Dense(2, 2), tmp_path / "new/model.safetensors"
+    jx.export(net, jx.init(net, key), layout="torch", file=file)
+    (other := tmp_path / "other").touch()
+    assert file.stat().st_mode == other.stat().st_mode
+
+
 def test_a_file_can_replace_its_own_source_and_a_failed_export_leaves_it(
     key, tmp_path, monkeypatch
 ):
@@ -159,7 +166,7 @@ def test_a_file_can_replace_its_own_source_and_a_failed_export_leaves_it(
         raise OSError("no space left")
 
     before = file.read_bytes()
-    monkeypatch.setitem(vars(export), "save_file", run_out_of_space)
+    monkeypatch.setitem(vars(formats), "save_file", run_out_of_space)
     with pytest.raises(OSError, match="no space"):
         jx.export(spec, trained(params), file=file)
     assert (file.read_bytes(), list(tmp_path.iterdir())) == (before, [file])
