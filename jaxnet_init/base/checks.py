@@ -132,7 +132,10 @@ def numbers(value: Any, name: str) -> Array:
         if kind.startswith(("bfloat", "float8")):  # which have no NumPy form of their own
             bits = getattr(sys.modules["torch"], f"int{8 * value.itemsize}")
             value = value.view(bits).numpy().view(jnp.dtype(kind))
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is {brief(value)}; pass rows of equal length") from error
     if not is_numeric(array.dtype):
         raise TypeError(f"{name} is {brief(value)}; pass numbers")
     return array
@@ -228,7 +231,11 @@ def or_array(check: Check) -> Check:
 
     def check_or_copy(value: object, name: str) -> object:
         if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-            return np.array(value, float)
+            try:
+                return np.array(value, float)
+            except (TypeError, ValueError, OverflowError) as error:
+                repair = "pass real numbers, in rows of equal length"
+                raise TypeError(f"{name} is {brief(value)}; {repair}") from error
         return value if isinstance(value, jax.Array) and value.ndim else check(value, name)
 
     return check_or_copy

@@ -37,10 +37,14 @@ def from_config(config: Mapping[str, object]) -> Spec:
             f'config is {checks.brief(config)}; pass a dict with a "type", as json.load returns'
         )
     _check_size(config)
-    built = _read(config, "config", registry.entries())
-    if isinstance(built, Layer | Wrapper) or not isinstance(built, Value):
-        with located("config", always=True):
-            walk(built := as_spec(built, "config"))  # its Params check their sizes
+    try:
+        built = _read(config, "config", registry.entries())
+        if isinstance(built, Layer | Wrapper) or not isinstance(built, Value):
+            with located("config", always=True):
+                walk(built := as_spec(built, "config"))  # its Params check their sizes
+    except OverflowError as error:
+        place = ", ".join(getattr(error, "__notes__", ["in config"]))
+        raise ValueError(f"a size is too large ({error}) {place}; make it smaller") from error
     return built
 
 

@@ -188,3 +188,19 @@ def test_bad_registrations():
         jx.register("int")(int)
     with pytest.raises(ValueError, match="the field 'type', which configs use"):
         jx.register("Typed")(type("Typed", (jx.Layer,), {"__annotations__": {"type": str}}))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"type": "normal", "stddev": ["h"]}, r"stddev is \('h',\); pass real numbers"),
+        ({"type": "constant", "value": [[1, 2], 3]}, "value is .*rows of equal length"),
+        (
+            {"type": "Conv", "in_features": 1, "out_features": 1, "kernel_size": [10**400]},
+            "a size is too large .* in .*config",
+        ),
+    ],
+)
+def test_numbers_that_make_no_array_are_refused_by_place(config, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jx.from_config(config)

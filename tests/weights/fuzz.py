@@ -155,8 +155,7 @@ def load(spec, source, layout, **options):
 
 def config(rng, folder):
     spec = jx.from_config(mutated(rng, rng.choice(CONFIGS), CONFIGS))
-    repr(spec)
-    assert jx.from_config(jx.to_config(spec)) == spec
+    assert repr(jx.from_config(jx.to_config(spec))) == repr(spec)  # NaN is unequal to itself
 
 
 def names_and_steps(rng, folder):
