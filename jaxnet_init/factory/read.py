@@ -26,6 +26,9 @@ def from_config(config: Mapping[str, object]) -> Spec:
     out. Rules may be a mapping, an initializer just its name, and a number text such as `"1e-5"`.
     An unknown type or field, or a missing one, is an error with its place.
 
+    Args:
+        config: a mapping with a `"type"`, as `json.load` or a YAML parser returns it.
+
     >>> jx.from_config({"type": "Dense", "in_features": 4, "out_features": 2})
     Dense(4, 2)
     """
@@ -34,10 +37,14 @@ def from_config(config: Mapping[str, object]) -> Spec:
             f'config is {checks.brief(config)}; pass a dict with a "type", as json.load returns'
         )
     _check_size(config)
-    built = _read(config, "config", registry.entries())
-    if isinstance(built, Layer | Wrapper) or not isinstance(built, Value):
-        with located("config", always=True):
-            walk(built := as_spec(built, "config"))  # its Params check their sizes
+    try:
+        built = _read(config, "config", registry.entries())
+        if isinstance(built, Layer | Wrapper) or not isinstance(built, Value):
+            with located("config", always=True):
+                walk(built := as_spec(built, "config"))  # its Params check their sizes
+    except OverflowError as error:
+        place = ", ".join(getattr(error, "__notes__", ["in config"]))
+        raise ValueError(f"a size is too large ({error}) {place}; make it smaller") from error
     return built
 
 

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-lazy from safetensors.numpy import save_file
 
 from jaxnet_init.base import checks, shards
 from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.progress import progress
 from jaxnet_init.base.types import PyTree, Shape
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.core.outline import Outline
@@ -20,13 +19,13 @@ from jaxnet_init.core.spec import Spec
 from jaxnet_init.core.trees import read, read_state
 from jaxnet_init.weights import peft
 from jaxnet_init.weights.adapt import Resize
+from jaxnet_init.weights.formats import save_tensors
 from jaxnet_init.weights.loading import LAYOUTS
 from jaxnet_init.weights.matching import Catalogue, Match
 from jaxnet_init.weights.peft_config import CONFIG
 from jaxnet_init.weights.pretrained import adapters_in, loaders_in
+from jaxnet_init.weights.sources import Tensor
 from jaxnet_init.weights.steps import backward
-
-_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class Exported(np.ndarray):
@@ -61,12 +60,13 @@ def export(
     nothing. Elsewhere the names are the paths.
 
     Args:
-        spec: any spec.
+        spec: any spec, or an adopted model.
         params: its parameters, or an adopted model's own form.
         state: its running statistics, if it has any and they are not in `params`.
         layout: `"torch"`, `"flax"` or `"gpt2"`. It defaults to that of the spec's `Pretrained`.
             `"peft"` gives only the adapters of a `LoRA`, and writes PEFT's config beside `file`.
-        file: a `.safetensors` file to write too. It is written whole or not at all.
+        file: a `.safetensors` file to write too, with any folders that lead to it. It is
+            written whole or not at all.
 
     >>> net = jx.Sequential(jx.Dense(4, 2, name="fc"))
     >>> tensors = jx.export(net, jx.init(net, jax.random.key(0)), layout="torch")
@@ -86,10 +86,11 @@ def export(
         stored = read(params, outline.params, "params", outline.spare) | statistics
         if layout == "peft":
             tensors, config = _adapters(outline, stored)
+            beside = {CONFIG: config}
         else:
-            tensors, config = _all_tensors(outline, stored, layout), None
+            tensors, beside = _all_tensors(outline, stored, layout), {}
     if file is not None:
-        _write(tensors, config, Path(file).expanduser())
+        save_tensors(Path(file).expanduser(), tensors, beside)
     return {name: tensor.view(Exported) for name, tensor in tensors.items()}
 
 
@@ -109,7 +110,7 @@ def _all_tensors(
     seen, tensors, done = outline.derive(stored), dict[str, np.ndarray](), set[str]()
     for node, loader in loaders_in(outline.root, layout):
         writer, written = _Writer(loader.catalogue), {site.path for site, _ in loader.matches}
-        for site, match in loader.matches:
+        for site, match in progress(loader.matches, "export"):
             if (path := join(node.path, site.path)) not in done:
                 # What the `Pretrained` sees, with the work of the wrappers around it done.
                 kinds = {getattr(each, "_kind", None) for each in site.param.derived}
@@ -160,11 +161,9 @@ class _Writer:
         sources = self._catalogue.tensors
         own = {name: self._as_stored(name, self._tensors.pop(name)) for name in [*self._tensors]}
         for name in filter(self._catalogue.is_left_over, sources):
-            try:
-                tensor = np.array(sources[name].read(), order="C")
-            except TypeError, ValueError:
-                continue  # a checkpoint's notes are no tensors
-            own[name] = own.get(self._catalogue.twin_of(name) or name, tensor)
+            if not _is_a_note(sources[name]):
+                twin = own.get(self._catalogue.twin_of(name) or name)
+                own[name] = np.array(sources[name].read(), order="C") if twin is None else twin
         return {sources[name].name if name in sources else name: own[name] for name in own}
 
     def _buffer(self, name: str, shape: Shape, dtype: np.dtype, is_part: bool) -> np.ndarray:
@@ -182,29 +181,17 @@ class _Writer:
         if source is None or source.shape is None:
             return tensor
         tensor = tensor.reshape((1,) * (len(source.shape) - tensor.ndim) + tensor.shape)
-        dtype = jnp.dtype(
-            _FLOATS.get(source.dtype, tensor.dtype)
-            if isinstance(source.dtype, str)
-            else source.dtype
-        )
         with np.errstate(all="ignore"):
-            cast = tensor.astype(dtype, copy=False)
+            cast = tensor.astype(source.dtype, copy=False)
         return cast if cast is tensor or (cast.astype(tensor.dtype) == tensor).all() else tensor
 
 
-def _write(tensors: dict[str, np.ndarray], config: str | None, path: Path) -> None:
-    """No file is replaced until all are written."""
-    paths = [path] if config is None else [path, path.with_name(CONFIG)]
-    unfinished = [each.with_name(f".{each.name}.{os.getpid()}") for each in paths]
+def _is_a_note(tensor: Tensor) -> bool:
+    """Whether it is one of the things besides tensors that a checkpoint may hold."""
+    if tensor.dtype is not None:
+        return not checks.is_numeric(tensor.dtype)
     try:
-        save_file(tensors, unfinished[0], {"format": "pt"})  # which `transformers` asks for
-        if config is not None:
-            unfinished[1].write_text(config, encoding="utf-8")
-        for each in unfinished:
-            with each.open("rb+") as written:
-                os.fsync(written.fileno())
-        for each, final in zip(unfinished, paths, strict=True):
-            each.replace(final)
-    finally:
-        for each in unfinished:
-            each.unlink(missing_ok=True)
+        tensor.read()
+    except TypeError, ValueError:
+        return True
+    return False

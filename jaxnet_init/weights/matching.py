@@ -4,7 +4,6 @@ import collections
 import difflib
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,16 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base import checks
-from jaxnet_init.base.errors import listing, suggest
+from jaxnet_init.base.errors import listing
 from jaxnet_init.base.host import all_finite
 from jaxnet_init.base.types import Array, Shape
-from jaxnet_init.core.globs import Paths
 from jaxnet_init.core.node import ParamInLayer
 from jaxnet_init.initializers.given import Piece
 from jaxnet_init.weights.adapt import Change, Resize
 from jaxnet_init.weights.names import Prefixes, dotted
 from jaxnet_init.weights.recipe import Recipe
-from jaxnet_init.weights.sources import Tensor, canonical
+from jaxnet_init.weights.sources import Tensor, canonical, covered_by
 from jaxnet_init.weights.steps import forward
 
 type Layout = Callable[[ParamInLayer, Prefixes], Iterable[Recipe]]
@@ -96,13 +94,7 @@ class Catalogue:
 
     def ignore(self, globs: Iterable[str]) -> None:
         """Let the tensors that these globs cover be left over."""
-        names = {name.replace(".", "/"): name for name in self.tensors}
-        paths = Paths(names)
-        for glob in globs:
-            if not (found := paths.matching(glob.replace(".", "/"))):
-                repair = suggest(canonical(glob), self.tensors)
-                self.problems.append(f"{glob!r} in ignore matches no tensor; {repair}")
-            self._ignored.update(names[path] for path in found)
+        self._ignored |= covered_by(globs, self.tensors, self.problems)
 
     def is_left_over(self, name: str) -> bool:
         """Whether the source has this tensor, and it is neither claimed nor ignored."""
@@ -213,11 +205,7 @@ def _fault(tensor: Tensor, shape: Shape | None) -> str | None:
         repair = "check the layout" if tensor.shape == shape[::-1] else "fix the spec, or skip it"
         return f"needs {tensor.name!r} as {shape}, but it is {tensor.shape}; {repair}"
     dtype = tensor.dtype
-    if isinstance(dtype, str):  # as safetensors names it
-        dtype = re.sub(r"^F([468])(?!\d)", r"float\1", dtype)
-        is_quantised = dtype in ("I8", "U8") or dtype.startswith("float")
-    elif dtype.kind in "OSU" or dtype.type is np.void:
+    if not checks.is_numeric(dtype):
         return f"needs numbers, but {tensor.name!r} holds {dtype}, or a pickle; save it as floats"
-    else:
-        is_quantised = dtype.itemsize == 1 and not jnp.issubdtype(dtype, jnp.bool_)
+    is_quantised = dtype.itemsize == 1 and not jnp.issubdtype(dtype, jnp.bool_)
     return f"gets {tensor.name!r} in {dtype}; dequantise it first" if is_quantised else None
