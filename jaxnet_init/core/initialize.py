@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxnet_init.base import shards
 from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.progress import progress
 from jaxnet_init.base.runtime import own_transfers
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.node import Table
@@ -112,7 +113,9 @@ def draw_table(
 def _draw_each(table: Table, keys: Keys, shardings: Mapping[str, Sharding]) -> dict[str, jax.Array]:
     anywhere = keys.anywhere() if shardings else keys
     arrays, by_host, by_program = {}, {}, {}
-    for index, (path, param) in enumerate(table.items()):
+    is_a_load = len(table) > 1 and any(isinstance(param.init, Given) for param in table.values())
+    entries = progress(table.items(), "init: loading") if is_a_load else table.items()
+    for index, (path, param) in enumerate(entries):
         with located(path or "Param"):
             if (plan := param.init.plan(param)) is not None and plan.goes_by_host(keys):
                 by_host[index] = plan, shardings.get(path, keys.home)

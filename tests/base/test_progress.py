@@ -91,6 +91,9 @@ def test_long_calls_name_their_steps(impatient, key):
     params, x = jx.init(NET, key), normals(3, 4)
     assert "export" in written_by(lambda: jx.export(NET, params, layout="torch"))
     assert "compare: running" in written_by(lambda: jx.compare(NET, params, (NET, params), x))
+    loaded = jx.Pretrained(NET, params, layout="flax")
+    assert "init: loading" in written_by(lambda: jx.init(loaded, key))
+    assert written_by(lambda: jx.init(NET, key)) == ""
     linear = peer("torch").nn.Linear(4, 4)
     assert "port: matching" in written_by(lambda: jx.port(NET, linear, x))
 
