@@ -1,9 +1,10 @@
 """The layers of a traced model: those that a spec has marked, and those that its uses show."""
 
+import collections
 import dataclasses
 import itertools
 import math
-import os
+import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,19 +12,23 @@ from jaxnet_init.base.types import Shape
 from jaxnet_init.core import marks
 from jaxnet_init.core.param import WEIGHT_ROLES
 from jaxnet_init.core.paths import join
+from jaxnet_init.graph.constants import is_root
 from jaxnet_init.graph.jaxprs import Call, Op, Var, every_op, sites_of
-from jaxnet_init.graph.model import Model, Origin
+from jaxnet_init.graph.model import Origin
+from jaxnet_init.graph.moves import MOVES, makers, result
 from jaxnet_init.graph.products import Use
 from jaxnet_init.graph.table import layer_like
-from jaxnet_init.graph.uses import ROOTS, Uses, made_from
+from jaxnet_init.graph.uses import Uses
 from jaxnet_init.graph.views import View, as_output, leaf_axes
 from jaxnet_init.layers.activation import ACTIVATIONS, Activation
 from jaxnet_init.layers.normalization import Norm
 
 _USUAL_LEAVES = ("kernel", "weight", "w", "embedding", "embeddings", "bias", "offset", "scale")
 _PRIMITIVE_ACTIVATIONS = {"tanh": "tanh", "logistic": "sigmoid"}
-_MOVES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose")
-_AFTER_A_SUM = (*_MOVES, "add", "div", "max", "mul", "select_n", "stop_gradient", "sub")
+_AFTER_A_SUM = (*MOVES, "add", "div", "max", "mul", "select_n", "sub")
+
+# For each stacked axis that a layer's parameters are indexed along: its place, and the index.
+type Picks = tuple[tuple[int, int], ...]
 
 
 class Tap(NamedTuple):
@@ -60,7 +65,7 @@ class FoundLayer:
         activation: the name of its function, `"custom"` for a user's own, or None.
         paths: those of its parameters and statistics.
         stacks: the scans around it whose steps are layers of their own.
-        part: which slice it is, if the model takes it from a stack by an index.
+        picks: which slice it is, if the model takes it from a stack by an index.
         shapes: those of all the arrays that it gives.
     """
 
@@ -70,12 +75,20 @@ class FoundLayer:
     paths: list[str]
     taps: list[Tap]
     stacks: tuple[Op, ...] = ()
-    part: Shape = ()
+    picks: Picks = ()
     shapes: tuple[Shape, ...] = ()
 
     @property
-    def stack(self) -> Shape:
-        return tuple(scan.params["length"] for scan in self.stacks)
+    def part(self) -> Shape:
+        return slice_at((), self.picks)
+
+
+def slice_at(steps: Shape, picks: Picks) -> Shape:
+    """A layer's place in its stacks, at these steps of the scans among them."""
+    index = list(steps)
+    for place, picked in picks:
+        index.insert(place, picked)
+    return tuple(index)
 
 
 def mask_shape(mask: Shape, shape: Shape, features: Shape) -> Shape | None:
@@ -92,16 +105,18 @@ def features_of(view: View) -> Shape:
     return tuple(index for index, axis in enumerate(view.axes) if leaf_axes(axis))
 
 
-def stacks_around(step: Call, model: Model) -> tuple[Op, ...]:
+def stacks_around(step: Call, uses: Uses) -> tuple[Op, ...]:
     """The scans around it whose steps have parameters of their own, or none at all."""
 
     def has_parameters(variables: Iterable[Var]) -> bool:
-        return any(model.origin(var) == Origin.PARAMETERS for var in variables)
+        return any(uses.model.origin(var) == Origin.PARAMETERS for var in variables)
 
     return tuple(
         scan
         for scan in step.scans
-        if has_parameters(scan.inputs[sum(scan.scan_layout()) :]) or not has_parameters(scan.inputs)
+        if scan in uses.stepping
+        or has_parameters(scan.inputs[sum(scan.scan_layout()) :])
+        or not has_parameters(scan.inputs)
     )
 
 
@@ -114,7 +129,7 @@ def find_layers(uses: Uses) -> list[FoundLayer]:
     for call in sorted(
         calls, key=lambda call: (ends[call.taps[0].step], -len(call.taps[0].step.calls))
     ):
-        layer = layers.setdefault((call.path, call.kind, call.stacks, call.part), call)
+        layer = layers.setdefault((call.path, call.kind, call.stacks, call.picks), call)
         layer.paths = list(dict.fromkeys(layer.paths + call.paths))
         if call.taps[0] not in layer.taps:
             layer.taps += call.taps
@@ -125,6 +140,10 @@ class _Finder:
     def __init__(self, uses: Uses) -> None:
         self._uses, self._model, self._users = uses, uses.model, uses.follower.users
         self._biases = {use.layer: use for use in uses if use.role == "bias"}
+        self._in_loop = collections.defaultdict[Op, list[str]](list)
+        for use in uses:
+            if use.cell:
+                self._in_loop[use.cell.shared_over[-1]].append(use.path)
         self._unnamed_norms = itertools.count()
 
     def declared(self, ops: list[Op]) -> Iterator[FoundLayer]:
@@ -157,11 +176,7 @@ class _Finder:
         """The layers outside any spec's own."""
         for op in ops:
             own = [use for use in self._at(op) if use.role in WEIGHT_ROLES and use.result]
-            if (
-                not (own or op.name in ROOTS)
-                or op not in self._uses.follower.live
-                or op.is_in_layer
-            ):
+            if not (own or is_root(op)) or op not in self._uses.follower.live or op.is_in_layer:
                 continue
             if not own:
                 yield from self._norm(op)
@@ -176,7 +191,7 @@ class _Finder:
     def _weighted(self, fused: list[Use]) -> Iterator[FoundLayer]:
         use, paths = fused[0], [use.path for use in fused]
         op, var, view = use.op, use.op.outputs[0], use.result
-        if (bias := self._biases.get(use)) and not bias.view.spans and self._covers(bias, use):
+        if (bias := self._biases.get(use)) and self._covers(bias, use):
             stop = next(stop for term, stop in self._uses.additions[bias.op] if term is use)
             op, var, view = bias.op, bias.op.outputs[0], as_output(stop)
             paths += [each.path for each in self._at(op)]
@@ -184,59 +199,73 @@ class _Finder:
             op, var, view = scaled.source, scaled, use.scaled.view
         assert view is not None
         path, kind = _layer_path(use.path), type(layer_like(use, self._uses))
-        shape, spans = self._model.var(use.path).shape, use.view.spans
-        for layer in self._layer(path, kind, paths, op, var, features_of(view)):
-            layer.part = tuple(int(spans[a][0] * shape[a]) for a in use.stack_axes if a in spans)
+        for layer in self._layer(path, kind, paths, op, var, features_of(view), self._picks(use)):
             yield layer
             yield from self._activation(layer, op, var, view)
 
+    def _picks(self, use: Use) -> Picks:
+        shape, spans = self._model.var(use.path).shape, use.view.spans
+        axes = enumerate(use.stack_axes)
+        return tuple((at, int(spans[axis][0] * shape[axis])) for at, axis in axes if axis in spans)
+
     def _covers(self, bias: Use, use: Use) -> bool:
         """Whether a bias is added to all of a layer's outputs."""
-        return math.prod(bias.op.outputs[0].shape) >= math.prod(use.op.outputs[0].shape)
+        is_whole = bias.view.spans.keys() <= bias.view.picked.keys()
+        return is_whole and math.prod(bias.op.outputs[0].shape) >= math.prod(
+            use.op.outputs[0].shape
+        )
 
     def _recurrent(self, cell: Use) -> Iterator[FoundLayer]:
         loop = cell.shared_over[-1]
-        paths = [use.path for use in self._uses if use.cell and loop in use.cell.shared_over[-1:]]
-        path = os.path.commonpath([path.rpartition("/")[0] for path in paths])
+        paths = self._in_loop[loop]
+        path = posixpath.commonpath([path.rpartition("/")[0] for path in paths]) or cell.path
         var = self._main_output(loop)
         is_stacked = loop.outputs.index(var) >= len(loop.carries()) and len(var.shape) > 2
         features = (0, len(var.shape) - 1)[not is_stacked :]  # time comes before the batch
         kind = type(layer_like(cell, self._uses))
-        return self._layer(path.replace(os.sep, "/") or cell.path, kind, paths, loop, var, features)
+        return self._layer(path, kind, paths, loop, var, features, self._picks(cell))
 
     def _norm(self, root: Op) -> Iterator[FoundLayer]:
-        """From the root of a variance, on to where it has met the signal, a scale and a bias."""
-        sources = (var.source for var in made_from(root.inputs[0], _AFTER_A_SUM))
-        is_of_data = self._model.origin(root.inputs[0]) == Origin.DATA
-        is_variance = is_of_data and any(op and op.name == "reduce_sum" for op in sources)
-        if not (is_variance or any(self._uses.role(u.path) == "statistic" for u in self._at(root))):
+        last, own = self._after_root(root) if self._is_of_variance(root) else (None, [])
+        if last is None:
             return
-        op, last, own = root, None, []
-        while users := self._users[op.outputs[0]]:
+        path = _layer_path(own[0].path) if own else f"norm_{next(self._unnamed_norms)}"
+        var, views = last.outputs[0], (as_output(use.stop) for use in own if use.op is last)
+        plain = View.of(var.shape[-1:]).placed(var.shape, range(len(var.shape))[-1:])
+        view, picks = next(views, plain), self._picks(own[0]) if own else ()
+        paths = [use.path for use in own]
+        for layer in self._layer(path, Norm, paths, last, var, features_of(view), picks):
+            yield layer
+            yield from self._activation(layer, last, var, view)
+
+    def _is_of_variance(self, root: Op) -> bool:
+        if self._model.origin(root.inputs[0]) == Origin.DATA:
+            return any(op.name == "reduce_sum" for op in makers(root.inputs[0], _AFTER_A_SUM))
+        return any(self._uses.role(use.path) == "statistic" for use in self._at(root))
+
+    def _after_root(self, root: Op) -> tuple[Op | None, list[Use]]:
+        """Where a root has met the signal, a scale and a bias; and the uses of those two."""
+        var, last, own = root.outputs[0], None, list[Use]()
+        while users := self._users[var]:
             op, position = users[0]
-            meets = self._model.origin(*op.inputs[:position], *op.inputs[position + 1 :])
-            if (last and len(users) > 1) or op.bodies or op.name not in _AFTER_A_SUM:
+            is_inverse = not last and op.name == "integer_pow" and op.params["y"] == -1
+            if (
+                (last and len(users) > 1)
+                or op.bodies
+                or not (is_inverse or op.name in _AFTER_A_SUM)
+            ):
                 break
-            if op.name in _MOVES:
+            var = result(op, position)
+            if op.name in MOVES:
                 continue
+            meets = self._model.origin(*op.inputs[:position], *op.inputs[position + 1 :])
             if meets == Origin.DATA and (last or op.name not in ("mul", "div")):
                 break
             if last and (meets == Origin.CONSTANT or last.name == "add"):
                 break
             own += [use for use in self._at(op) if self._uses.role(use.path) != "statistic"]
             last = op if last or meets == Origin.DATA else None
-        if last:
-            path = _layer_path(own[0].path) if own else f"norm_{next(self._unnamed_norms)}"
-            var, views = last.outputs[0], (as_output(use.stop) for use in own if use.op is last)
-            plain = View.of(var.shape[-1:]).placed(
-                var.shape, [len(var.shape) - 1][: len(var.shape)]
-            )
-            view = next(views, plain)
-            for layer in self._layer(
-                path, Norm, [u.path for u in own], last, var, features_of(view)
-            ):
-                yield layer
-                yield from self._activation(layer, last, var, view)
+        return last, own
 
     def _activation(
         self, layer: FoundLayer, after: Op, var: Var, view: View
@@ -253,13 +282,20 @@ class _Finder:
                 op.name == "return" or any(u.role == "weight" for u in self._at(op)) for op in later
             ):
                 return
-        features = features_of(stops[0].view)
-        for each in self._layer(join(layer.path, name), Activation, [], step, output, features):
-            each.activation, each.part = name, layer.part
+        path, features = join(layer.path, name), features_of(stops[0].view)
+        for each in self._layer(path, Activation, [], step, output, features, layer.picks):
+            each.activation = name
             yield each
 
     def _layer(
-        self, path: str, kind: type, paths: list[str], step: Call, var: Var, features: Shape
+        self,
+        path: str,
+        kind: type,
+        paths: list[str],
+        step: Call,
+        var: Var,
+        features: Shape,
+        picks: Picks = (),
     ) -> Iterator[FoundLayer]:
         """One call of a layer. Where it cannot be measured, the output around it stands in."""
         mask = self._model.masks.get(var.source or step if step.name != "mark" else step)
@@ -272,8 +308,8 @@ class _Finder:
             step = around
         if mask and mask_shape(mask.shape, var.shape, features) is None:
             mask = None
-        tap, stacks = Tap(step, var, features, mask), stacks_around(step, self._model)
-        yield FoundLayer(path, kind, None, paths, [tap], stacks, shapes=(var.shape,))
+        tap, stacks = Tap(step, var, features, mask), stacks_around(step, self._uses)
+        yield FoundLayer(path, kind, None, paths, [tap], stacks, picks, (var.shape,))
 
     def _main_output(self, step: Call) -> Var:
         def rank(var: Var) -> tuple[bool, bool, int]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from jaxnet_init.base.types import Shape
+from jaxnet_init.graph.constants import counting_scan
 from jaxnet_init.graph.jaxprs import Op
 from jaxnet_init.graph.views import (
     WHOLE,
@@ -231,7 +232,12 @@ def slice_of_stack(stop: Stop, is_by_data: bool) -> View | None:
     is_row = len(real(result.pieces())) < 2
     if is_row and (is_by_data or stop.op.name == "gather"):
         return None
-    return stop.view.pick(indexed + batch).replace(axes=result.axes)
+    scan = None
+    if stop.op.name == "dynamic_slice" and len(indexed) == 1:
+        (op, _, view), (axis,) = stop, indexed
+        is_one = op.params["slice_sizes"][axis] == 1
+        scan = counting_scan(op.inputs[1 + axis], view.inside * is_one, op.inputs[0].shape[axis])
+    return stop.view.pick(indexed + batch, scan).replace(axes=result.axes)
 
 
 def _lookup(stop: Stop) -> tuple[tuple[int, ...], tuple[int, ...], View]:

@@ -9,10 +9,10 @@ from jaxnet_init.graph.jaxprs import WRITES, Graph, Op, Var
 from jaxnet_init.graph.uses import Uses
 
 _KINDS: dict[str, Kind] = {
-    **dict.fromkeys(("exp", "logistic", "tanh"), "gate"),
+    **dict.fromkeys(("exp", "exp2", "logistic", "tanh"), "gate"),
     **dict.fromkeys(("concatenate", "stack"), "concat"),
     **dict.fromkeys(("add", "addupdate", "dynamic_update_slice", "scatter", "scatter-add"), "sum"),
-    **dict.fromkeys(("select_n", "sub", "swap"), "sum"),
+    **dict.fromkeys(("scatter-sub", "select_n", "sub", "swap"), "sum"),
 }
 
 

@@ -1,20 +1,16 @@
 """The softmaxes of a traced model, however they are written, and which of them are attention."""
 
-import collections
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxnet_init.base.types import Shape
-from jaxnet_init.graph.constants import constant_factor
+from jaxnet_init.graph.constants import constant_factor, is_root
 from jaxnet_init.graph.jaxprs import Op, Var
 from jaxnet_init.graph.model import Origin
-from jaxnet_init.graph.uses import ROOTS, Uses, made_from
+from jaxnet_init.graph.moves import MOVES, Takers, makers, operands, unmoved
+from jaxnet_init.graph.uses import Uses
 
-MOVES = (
-    *("broadcast_in_dim", "convert_element_type", "copy", "name", "reshape", "reshard"),
-    *("sharding_constraint", "squeeze", "stop_gradient", "transpose"),
-)
 ADJUSTMENTS = (*MOVES, "add", "div", "max", "min", "mul", "select_n", "sub", "tanh")
 
 
@@ -59,47 +55,29 @@ class Attention(NamedTuple):
     is_masked: bool
 
 
-class Flow:
-    """Searches among some operations."""
-
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self._ops, self._users = ops, collections.defaultdict[Var, list[tuple[Op, int]]](list)
-        for op in ops:
-            for position, var in enumerate(op.inputs):
-                self._users[var].append((op, position))
-
-    def takers(self, var: Var, through: Collection[str]) -> Iterator[tuple[Op, int]]:
-        """Each operation that takes it, or what these operations make of it, and in which place."""
-        seen = {var}
-        for each in (pending := [var]):
-            for op, position in self._users[each]:
-                yield op, position
-                if op.name in through and op.outputs[0] not in seen:
-                    seen.add(op.outputs[0])
-                    pending.append(op.outputs[0])
-
-    def softmaxes(self) -> Iterator[Softmax]:
-        """Each exponential whose sum is then divided by, or has its logarithm taken."""
-        for exp in (op for op in self._ops if op.name == "exp"):
-            takers = self.takers(exp.outputs[0], (*MOVES, "select_n"))
-            total = next((op for op, _ in takers if op.name == "reduce_sum"), None)
-            if total is None or total.inputs[0].shape != exp.outputs[0].shape:
-                continue
-            later = self.takers(total.outputs[0], (*MOVES, "abs", "add", "max", "select_n"))
-            if end := next(
-                (op for op, at in later if (op.name, at) in (("div", 1), ("log", 0))), None
-            ):
-                weights = end.outputs[0] if end.name == "div" else None
-                yield Softmax(_shift_of(exp) or exp, tuple(total.params["axes"]), weights)
+def find_softmaxes(ops: Sequence[Op], takers: Takers) -> Iterator[Softmax]:
+    """Each exponential whose sum is then divided by, or has its logarithm taken."""
+    for exp in (op for op in ops if op.name == "exp"):
+        total = takers.first(exp.outputs[0], (*MOVES, "select_n"), "reduce_sum")
+        if total is None or total.inputs[0].shape != exp.outputs[0].shape:
+            continue
+        guards = (*MOVES, "abs", "add", "max", "select_n")
+        end = takers.first(total.outputs[0], guards, "div", 1)
+        if log := None if end else takers.first(total.outputs[0], guards, "log"):
+            less = takers.first(log.outputs[0], guards, "sub", 1)
+            end = less and takers.first(less.outputs[0], (*MOVES, "select_n"), "exp")
+        if end or log:
+            weights = end.outputs[0] if end else None
+            yield Softmax(_shift_of(exp) or exp, tuple(total.params["axes"]), weights)
 
 
 def _shift_of(exp: Op) -> Op | None:
     """The subtraction of the largest logit, if there is one."""
-    shift = exp.inputs[0].source
-    if shift is None or shift.name != "sub":
+    shift = unmoved(exp.inputs[0]).source
+    if shift is None or shift.name != "sub" or shift.outputs[0].shape != exp.outputs[0].shape:
         return None
-    sources = (var.source for var in made_from(shift.inputs[1], (*MOVES, "max", "select_n")))
-    return shift if any(op and op.name == "reduce_max" for op in sources) else None
+    largest = makers(shift.inputs[1], (*MOVES, "max", "select_n"))
+    return shift if any(op.name == "reduce_max" for op in largest) else None
 
 
 def factors_back(start: Var, passes: Callable[[Op], bool]) -> Mapping[Var, float]:
@@ -107,13 +85,13 @@ def factors_back(start: Var, passes: Callable[[Op], bool]) -> Mapping[Var, float
     found = {start: 1.0}
     for var in (pending := [start]):
         if (op := var.source) is not None and passes(op):
-            new = [each for each in dict.fromkeys(op.inputs) if each not in found]
+            new = [each for each in dict.fromkeys(operands(var)) if each not in found]
             found |= dict.fromkeys(new, found[var] * constant_factor(op))
             pending += new
     return found
 
 
-def attention_at(softmax: Softmax, flow: Flow, uses: Uses) -> Attention | None:
+def attention_at(softmax: Softmax, takers: Takers, uses: Uses) -> Attention | None:
     """The attention that a softmax is part of, if any."""
 
     def is_of_signals(op: Op | None) -> bool:
@@ -124,7 +102,7 @@ def attention_at(softmax: Softmax, flow: Flow, uses: Uses) -> Attention | None:
     scores = next((var for var in before if is_of_signals(var.source)), None)
     if scores is None or scores.source is None or softmax.weights is None:
         return None
-    later = flow.takers(softmax.weights, (*MOVES, "div", "mul", "select_n"))
+    later = takers.of(softmax.weights, (*MOVES, "div", "mul", "select_n"))
     if (mix := next(((op, at) for op, at in later if is_of_signals(op)), None)) is None:
         return None
     product = scores.source
@@ -142,11 +120,8 @@ def _side(operand: Var, uses: Uses) -> tuple[float, list[str]]:
     gains, is_normed = list[str](), False
     for var, factor in before.items():
         own = uses.by_op.get(var.source, []) if var.source else []
-        is_normed |= (
-            var.source is not None
-            and var.source.name in ROOTS
-            and (uses.model.origin(var) == Origin.DATA)
-        )
+        if var.source and is_root(var.source) and uses.model.origin(var) == Origin.DATA:
+            is_normed = True
         gains += [use.path for use in own if use.role == "scale"]
         if kernels := [use.path for use in own if use.role == "weight"]:
             return factor, gains if gains or is_normed else kernels

@@ -57,7 +57,7 @@ def _fields(own: Sequence[Use], shape: Shape, uses: Uses) -> dict[str, Any]:
     if not own:
         return {"has_axes": False}
     layers = [use.layer or use for use in own]
-    blocks = _agreed(_blocks(uses.by_path[use.path]) for use in layers) or 1
+    blocks = _agreed(uses.gates(use.path) for use in layers) or 1
     fan_in, fan_out = map(_agreed, zip(*(_fans(use, uses) for use in layers), strict=True))
     stack = _agreed(_stack_axes(use) for use in own) or ()
     axes, is_cell = _agreed(_axes(use, stack) for use in own), own[0].cell is own[0]
@@ -84,16 +84,6 @@ def _agreed[Answer](answers: Iterable[Answer]) -> Answer | None:
     return first if all(answer == first for answer in rest) else None
 
 
-def _blocks(own: Sequence[Use]) -> int:
-    """The count of equal gates that the outputs are cut into. A GRU cuts two from the third."""
-    spans = {span for use in own if use.role == "weight" for span in use.spans}
-    widths = [high - low for low, high in spans]
-    if sum(widths) != 1 or min(widths).numerator != 1:
-        return 1
-    count = min(widths).denominator
-    return count if count in (len(widths), 3) else 1
-
-
 def _fans(use: Use, uses: Uses) -> tuple[float | None, float | None]:
     view = use.view
     if use.role == "embedding":
@@ -106,7 +96,7 @@ def _fans(use: Use, uses: Uses) -> tuple[float | None, float | None]:
     outputs = Fraction(math.prod(piece.size * piece.share * piece.fill for piece in use.outputs))
     for low, high in (view.spans.get(axis, WHOLE) for axis in leaf_axes(use.outputs)):
         outputs /= high - low
-    outputs /= use.groups * _blocks(uses.by_path[use.path])
+    outputs /= use.groups * uses.gates(use.path)
     fan_out = float(outputs) * taps / math.prod(params.get("window_strides", ()))
     # The parts of a kernel that is cut along its inputs may be summed, or may be layers apart.
     return None if use.is_cut else fan_in, None if use.is_doubtful else fan_out
@@ -138,7 +128,7 @@ def layer_like(use: Use, uses: Uses) -> Layer | None:
         return None
     if use.cell is not None:
         feed = next((other for other in uses.cells[use.cell] if other is not use.cell), use.cell)
-        cell = {3: GRU, 4: LSTM}.get(_blocks(uses.by_path[use.cell.path]), RNN)
+        cell = {3: GRU, 4: LSTM}.get(uses.gates(use.cell.path), RNN)
         return cell(size_of(feed.inputs), size_of(use.cell.inputs))
     inputs, outputs = size_of(use.inputs) * use.groups, size_of(use.outputs)
     params = use.op.params

@@ -5,11 +5,12 @@ import math
 from jaxnet_init.base.types import Shape
 from jaxnet_init.core.param import Usage
 from jaxnet_init.graph.jaxprs import Op
+from jaxnet_init.graph.moves import IDENTITIES, made_from
 from jaxnet_init.graph.products import Use
-from jaxnet_init.graph.uses import Uses, made_from
+from jaxnet_init.graph.uses import Uses
 from jaxnet_init.graph.views import leaf_axes
 
-_KEEP_THE_ORDER = ("convert_element_type", "copy", "div", "max", "mul", "select_n")
+_KEEP_THE_ORDER = (*IDENTITIES, "div", "max", "mul", "select_n")
 
 
 def usage_of(use: Use, stack: Shape, uses: Uses) -> Usage:

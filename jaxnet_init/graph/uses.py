@@ -1,14 +1,16 @@
 """What each parameter does where it meets the data."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterator
 
 from jaxnet_init.core import marks
 from jaxnet_init.graph import products
-from jaxnet_init.graph.constants import distinct, factor_at
+from jaxnet_init.graph.constants import distinct, factor_at, is_root
 from jaxnet_init.graph.jaxprs import Op, Var, needed
 from jaxnet_init.graph.model import Model, Origin
+from jaxnet_init.graph.moves import MOVES, made_from
 from jaxnet_init.graph.products import PRODUCTS, Use
 from jaxnet_init.graph.views import (
     Follower,
@@ -25,16 +27,7 @@ from jaxnet_init.graph.views import (
 
 # A parameter with several uses has the first of their roles, as a tied embedding does.
 _ROLES = ("embedding", "weight", "scale", "bias")
-_KEEP_THE_STATE = (
-    "convert_element_type",
-    "copy",
-    "mul",
-    "reshape",
-    "select_n",
-    "squeeze",
-    "transpose",
-)
-ROOTS = ("rsqrt", "sqrt")
+_KEEP_THE_STATE = (*MOVES, "mul", "select_n")
 
 
 class Uses:
@@ -44,6 +37,7 @@ class Uses:
         by_path, by_op: the uses of each parameter, and those in each operation.
         additions: for each addition, the uses whose outputs it takes, and how it sees them.
         cells: for the use of each recurrent kernel, those of all the kernels of its layer.
+        stepping: the scans in which each step takes its own slice of some parameter.
         supplied: the parameters that a spec takes from the user or from a file.
     """
 
@@ -56,6 +50,7 @@ class Uses:
         self.by_path = {path: self._find(path) for path in model.indices}
         for use in self:
             self.by_op[use.op].append(use)
+        self.stepping = {scan for use in self for scan in use.view.picked.values() if scan}
         self._statistics = self._find_statistics()
         weights = [use for use in self if use.role == "weight"]
         self._settle_stacks(weights)
@@ -81,6 +76,14 @@ class Uses:
         is_matrix = sum(size > 1 for size in shape) - stacked > 1
         roles = {"bias" if use.op.name == "sub" and not is_matrix else use.role for use in own}
         return next((role for role in _ROLES if role in roles), "weight" if is_matrix else "scale")
+
+    def gates(self, path: str) -> int:
+        """The count of equal parts that a kernel's outputs are cut into."""
+        return self._gates[path]
+
+    @functools.cached_property
+    def _gates(self) -> dict[str, int]:
+        return {path: _equal_parts(own) for path, own in self.by_path.items()}
 
     def is_rate(self, path: str) -> bool:
         """Whether it is used only through `exp` or `softplus`."""
@@ -167,7 +170,7 @@ class Uses:
         """Where no library marks them, a mean and a variance are known by lying side by side."""
         found: dict[str, dict[bool, str]] = collections.defaultdict(dict)
         for use in self:
-            if use.path in self.model.unmarked and use.op.name in ("sub", *ROOTS):
+            if use.path in self.model.unmarked and (use.op.name == "sub" or is_root(use.op)):
                 found[use.path.rpartition("/")[0]][use.op.name == "sub"] = use.path
         pairs = (pair.values() for pair in found.values() if len(set(pair.values())) == 2)
         return {*self.model.statistics}.union(*pairs)
@@ -180,8 +183,8 @@ class Uses:
         """
         candidates = [use for use in weights if use.leading_output()]
         lengths = {piece.size for use in weights for piece in use.stack}
-        mapped = [use for use in candidates if use.op.is_vmapped]
-        all_alike = mapped == weights and len({use.leading_output() for use in mapped}) == 1
+        mapped = {use for use in candidates if use.op.is_vmapped}
+        all_alike = mapped == set(weights) and len({use.leading_output() for use in mapped}) == 1
         for use in candidates:
             is_known = size_of(use.leading_output()) in lengths
             use.is_doubtful = use in mapped and not (is_known or all_alike)
@@ -279,6 +282,16 @@ class Uses:
         return is_added and ends >= {"reduce_max", "sub"}
 
 
+def _equal_parts(own: list[Use]) -> int:
+    """A GRU cuts two of its three gates from the third."""
+    spans = {span for use in own if use.role == "weight" for span in use.spans}
+    widths = [high - low for low, high in spans]
+    if sum(widths) != 1 or min(widths).numerator != 1:
+        return 1
+    count = min(widths).denominator
+    return count if count in (len(widths), 3) else 1
+
+
 def _through_a_constant(stop: Stop) -> View | None:
     if not (factor := factor_at(stop)):
         return None
@@ -286,16 +299,6 @@ def _through_a_constant(stop: Stop) -> View | None:
 
 
 def _makes_a_rate(op: Op) -> bool:
-    return op.name == "exp" or any(
+    return op.name in ("exp", "exp2") or any(
         call.params.get("name") in ("logaddexp", "softplus") for call in op.calls
     )
-
-
-def made_from(var: Var, through: tuple[str, ...]) -> set[Var]:
-    """The variable, and all that it comes from by these operations alone."""
-    found, pending = {var}, [var]
-    while pending:
-        if (op := pending.pop().source) is not None and op.name in through:
-            pending += set(op.inputs) - found
-            found.update(op.inputs)
-    return found

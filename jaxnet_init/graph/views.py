@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
 from jaxnet_init.graph.jaxprs import Graph, Op, Var, every_op, live_ops
+from jaxnet_init.graph.moves import IDENTITIES, result
 
 
 class Piece(NamedTuple):
@@ -190,12 +191,8 @@ def _moved(stop: Stop) -> list[tuple[Var, View]] | None:
         return []  # nothing of the array is left
     views: Sequence[View | None]
     match op.name:
-        case "device_put" | "optimization_barrier":
-            return [(op.outputs[position], view)]
-        case "copy" | "convert_element_type" | "name" | "reduce_precision" | "neg" | "conj":
-            views = [view]
-        case "sharding_constraint" | "reshard" | "new_ref" | "freeze":
-            views = [view]
+        case name if name in (*IDENTITIES, "conj", "freeze", "neg", "new_ref"):
+            return [(result(op, position), view)]
         case "get" if position == 0 and output.shape == op.inputs[0].shape:
             views = [view]
         case "stop_gradient":
@@ -207,9 +204,11 @@ def _moved(stop: Stop) -> list[tuple[Var, View]] | None:
             views = [_transposed(view, params["permutation"])]
         case "broadcast_in_dim":
             views = [view.placed(output.shape, params["broadcast_dimensions"])]
-        case "reshape" | "squeeze":
-            order = params["dimensions"] if op.name == "reshape" else None
+        case "reshape":
+            order = params["dimensions"]
             views = [_reshaped(_transposed(view, order) if order else view, output.shape)]
+        case "squeeze":
+            views = [_squeezed(view, params["dimensions"])]
         case "slice" if set(params["strides"] or [1]) == {1}:
             bounds = zip(params["start_indices"], params["limit_indices"], strict=True)
             views = [_cut(view, dict(enumerate(bounds)))]
@@ -218,7 +217,7 @@ def _moved(stop: Stop) -> list[tuple[Var, View]] | None:
             views = [_cut(view, {params["axis"]: bounds}) for bounds in edges]
         case "unstack":
             cuts = (_cut(view, {params["axis"]: (i, i + 1)}) for i in range(len(op.outputs)))
-            views = [cut and _reshaped(cut, output.shape) for cut in cuts]
+            views = [cut and _squeezed(cut, [params["axis"]]) for cut in cuts]
         case "tile":
             pairs = zip(params["reps"], view.axes, strict=True)
             tiled = ((Piece(None, n), *axis) if n > 1 else axis for n, axis in pairs)
@@ -233,6 +232,10 @@ def _moved(stop: Stop) -> list[tuple[Var, View]] | None:
 
 def _transposed(view: View, order: Iterable[int]) -> View:
     return view.replace(axes=tuple(view.axes[axis] for axis in order))
+
+
+def _squeezed(view: View, gone: Sequence[int]) -> View:
+    return _transposed(view, (axis for axis in range(len(view.axes)) if axis not in gone))
 
 
 def _reshaped(view: View, shape: Sequence[int]) -> View | None:

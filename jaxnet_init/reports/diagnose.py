@@ -137,7 +137,7 @@ class _Examination:
             stats = measured(self._survey, arrays, passes._replace(taps=seen), np)
             return np.asarray(stats.layers["grad_mean_abs"]) > 0
 
-        yield from leaks.faults(evidence, self._survey, focus, reached, self._causal, strays)
+        yield from leaks.faults(evidence, self._call, focus, reached, self._causal, strays)
 
 
 def _stirred(array: jax.Array) -> jax.Array:

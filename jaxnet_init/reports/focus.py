@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.types import Shape
+from jaxnet_init.graph.constants import is_root
 from jaxnet_init.graph.jaxprs import Op, Var
 from jaxnet_init.graph.layers import Tap
 from jaxnet_init.graph.model import Origin
-from jaxnet_init.graph.softmaxes import ADJUSTMENTS, MOVES
-from jaxnet_init.graph.uses import ROOTS, made_from
+from jaxnet_init.graph.moves import MOVES, makers
+from jaxnet_init.graph.softmaxes import ADJUSTMENTS
 from jaxnet_init.reports.survey import Survey
 
 
@@ -78,13 +79,13 @@ def _batch_sums(survey: Survey, batch: Shape) -> Iterator[Op]:
     def per_feature(var: Var) -> bool:
         return sum(size > 1 for size in var.shape) == 1
 
-    roots = [op.inputs[0] for op in survey.live if op.name in ROOTS]
+    roots = [op.inputs[0] for op in survey.live if is_root(op)]
     for statistic in filter(per_feature, (*roots, *survey.model.graph.outputs)):
         if survey.model.origin(statistic) != Origin.DATA:
             continue
         sums = list(_sums_behind(statistic))
-        squared = (var.source for op in sums for var in made_from(op.inputs[0], _SQUARES))
-        shifts = (op.inputs[1] for op in squared if op and op.name == "sub")
+        squared = (op for total in sums for op in makers(total.inputs[0], _SQUARES))
+        shifts = (op.inputs[1] for op in squared if op.name == "sub")
         for op in (*sums, *(mean for shift in shifts for mean in _sums_behind(shift))):
             summed = [op.inputs[0].shape[axis : axis + 1] for axis in op.params["axes"]]
             if (0 in op.params["axes"] or batch in summed) and per_feature(op.outputs[0]):
@@ -97,5 +98,4 @@ _SQUARES = (*MOVES, *_SUMS, "abs", "div", "integer_pow", "mul", "select_n", "squ
 
 def _sums_behind(statistic: Var) -> Iterator[Op]:
     through = (*ADJUSTMENTS, "concatenate", "integer_pow", "slice", "split", "square", "stack")
-    sources = (var.source for var in made_from(statistic, through))
-    return (op for op in sources if op and op.name in _SUMS)
+    return (op for op in makers(statistic, through) if op.name in _SUMS)

@@ -1,31 +1,37 @@
 """What a report measures besides layers: residual streams, attention and routers."""
 
+import bisect
+import collections
 import functools
 import math
 import posixpath
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnet_init.base.host import numpy_for
 from jaxnet_init.base.runtime import placed_by_compiler, working_dtype
 from jaxnet_init.base.types import Array, Shape
 from jaxnet_init.core.wiring import Wiring
 from jaxnet_init.graph.jaxprs import OWN_DERIVATIVE, Call, Op, Var, needed, read, run, sources
-from jaxnet_init.graph.layers import FoundLayer, stacks_around
+from jaxnet_init.graph.layers import FoundLayer, Picks, stacks_around
 from jaxnet_init.graph.model import Origin
+from jaxnet_init.graph.moves import MOVES, Takers
 from jaxnet_init.graph.reading import Reading
 from jaxnet_init.graph.running import Values
 from jaxnet_init.graph.signals import Made
-from jaxnet_init.graph.softmaxes import ADJUSTMENTS, MOVES, Flow, attention_at, factors_back
+from jaxnet_init.graph.softmaxes import ADJUSTMENTS, attention_at, factors_back, find_softmaxes
 
 COLUMNS = {
     "streams": ("shortcut", "branch"),
     "attention": ("logit_std", "logit_max", "entropy", "step_std"),
     "routers": ("busiest", "idle"),
 }
+# The operations that pick the largest entries, with the parameter that names their axis.
+_CHOICES = {"argmax": "axes", "top_k": "axis", "approx_top_k": "reduction_dimension"}
 # Masks add -10,000 or less to a logit.
 _UNSEEN = -5e3
 
@@ -55,6 +61,7 @@ class Gauge(NamedTuple):
 
     Attributes:
         op: the addition, the start of the softmax, or the choice of experts.
+        stacks, picks: as for a `FoundLayer`.
         paths: the parameters that could set its numbers.
         size: the size of a head, the count of experts, or 0.
         factor, is_masked: as for `Attention`.
@@ -65,6 +72,7 @@ class Gauge(NamedTuple):
     op: Op
     dials: tuple[Dial, ...]
     stacks: tuple[Op, ...]
+    picks: Picks
     paths: tuple[str, ...]
     size: int = 0
     factor: float = 1.0
@@ -84,40 +92,78 @@ class Gauge(NamedTuple):
 class Gauges:
     """Finds them among the operations that reach an output, which come in order."""
 
-    def __init__(self, reading: Reading, layers: Sequence[FoundLayer], ops: Sequence[Op]) -> None:
-        self._reading, self._ops, self._flow = reading, ops, Flow(ops)
-        self._layer_of = {path: layer for layer in layers[::-1] for path in layer.paths}
+    def __init__(
+        self,
+        reading: Reading,
+        layers: Sequence[FoundLayer],
+        ops: Sequence[Op],
+        sites: Mapping[Call, int],
+    ) -> None:
+        self._reading, self._ops, self._sites, self._takers = reading, ops, sites, Takers(ops)
+        self._owners = collections.defaultdict[str, list[FoundLayer]](list)
+        for layer in layers:
+            for path in layer.paths:
+                self._owners[path].append(layer)
         self._giving = {tap.var: layer for layer in layers for tap in layer.taps}
         self.softmaxes = {
-            s: attention_at(s, self._flow, reading.uses) for s in self._flow.softmaxes()
+            softmax: attention_at(softmax, self._takers, reading.uses)
+            for softmax in find_softmaxes(ops, self._takers)
         }
 
     def all(self, wiring: Wiring) -> list[Gauge]:
         return [*self._streams(wiring), *self._attention(), *self._routers()]
 
     def _gauge(
-        self, table: str, path: str, op: Op, dials: Sequence[Dial], paths: Sequence[str]
+        self,
+        table: str,
+        layers: Sequence[FoundLayer],
+        op: Op,
+        dials: Sequence[Dial],
+        paths: Sequence[str],
     ) -> Gauge:
-        stacks = stacks_around(op, self._reading.model)
-        return Gauge(table, path, op, tuple(map(self._outside, dials)), stacks, tuple(paths))
+        """It is named after these layers."""
+        path, picks = (
+            _shared_path({each.path for each in layers}),
+            layers[0].picks if layers else (),
+        )
+        path = path or "attention" * (table == "attention")
+        stacks = stacks_around(op, self._reading.uses)
+        return Gauge(table, path, op, tuple(map(self._outside, dials)), stacks, picks, tuple(paths))
+
+    def _layers_of(self, paths: Sequence[str], op: Op) -> list[FoundLayer]:
+        """Each parameter's layer. Of the slices of a stack, it is the last before the operation."""
+
+        def latest(layers: list[FoundLayer]) -> FoundLayer:
+            count = bisect.bisect(
+                layers, self._sites[op], key=lambda layer: self._sites[layer.taps[0].step]
+            )
+            return layers[count - 1 if count and layers[0].picks else 0]
+
+        return [latest(self._owners[path]) for path in paths if path in self._owners]
 
     def _outside(self, dial: Dial) -> Dial:
         """Stepping into a function with a derivative of its own would lose that derivative."""
         closed = next((call for call in dial.step.calls if call.name in OWN_DERIVATIVE), None)
         if closed is None or any(isinstance(c, Op) for c in dial.step.calls[len(closed.calls) :]):
             return dial
-        own = [op for op in self._ops if closed in op.calls]
-        return dial._replace(step=closed, inside=needed(own, [dial.var]))
+        return dial._replace(step=closed, inside=needed(self._inside[closed], [dial.var]))
+
+    @functools.cached_property
+    def _inside(self) -> Mapping[Call, list[Op]]:
+        found = collections.defaultdict(list)
+        for op in self._ops:
+            for call in op.calls:
+                found[call].append(op)
+        return found
 
     def _streams(self, wiring: Wiring) -> Iterator[Gauge]:
         for branch in wiring.branches():
             made = next(filter(wiring.is_stream, wiring.users(branch.end))).source
             last = [*branch.chain.last, *branch.members[::-1]]
-            layer = next((self._layer_of[path] for path in last if path in self._layer_of), None)
-            if isinstance(made, Made) and layer:
+            if isinstance(made, Made) and (layers := self._layers_of(last, made.op)):
                 terms = sorted(made.op.inputs, key=lambda v: self._reading.signals[v] is branch.end)
                 dials = [Dial(made.op, var, _size) for var in terms]
-                yield self._gauge("streams", layer.path, made.op, dials, branch.members)
+                yield self._gauge("streams", layers[:1], made.op, dials, branch.members)
 
     def _attention(self) -> Iterator[Gauge]:
         for softmax, found in self.softmaxes.items():
@@ -130,18 +176,16 @@ class Gauges:
                     found.mix, found.mix.inputs[found.values], functools.partial(_of_steps, steps)
                 ),
             )
-            path = _shared_path(
-                {self._layer_of[p].path for p in found.paths if p in self._layer_of}
-            )
-            gauge = self._gauge("attention", path or "attention", softmax.first, dials, found.paths)
+            layers = self._layers_of(found.paths, softmax.first)
+            gauge = self._gauge("attention", layers, softmax.first, dials, found.paths)
             yield gauge._replace(size=found.size, factor=found.factor, is_masked=found.is_masked)
 
     def _routers(self) -> Iterator[Gauge]:
         """A layer whose largest outputs are picked, or whose softmax weights other signals."""
         choices = [
-            (op, op.params["axes"] if op.name == "argmax" else (op.params["axis"],), True)
+            (op, tuple(np.ravel(op.params[_CHOICES[op.name]]).tolist()), True)
             for op in self._ops
-            if op.name in ("argmax", "top_k")
+            if op.name in _CHOICES
         ]
         for softmax, attention in self.softmaxes.items():
             if not attention and softmax.weights and self._weights_a_signal(softmax.weights):
@@ -153,9 +197,8 @@ class Gauges:
             if layer and layer not in taken and layer.taps[0].units == count > 1 == len(axes):
                 taken.add(layer)
                 dial = Dial(op, scores, functools.partial(_of_choices, axes[0], is_hard))
-                yield self._gauge("routers", layer.path, op, [dial], layer.paths)._replace(
-                    size=count
-                )
+                gauge = self._gauge("routers", [layer], op, [dial], layer.paths)
+                yield gauge._replace(size=count)
 
     def _scoring(self, scores: Var) -> FoundLayer | None:
         through = (*ADJUSTMENTS, "exp", "logistic")
@@ -167,7 +210,7 @@ class Gauges:
         origin = self._reading.model.origin
         return any(
             op.name in ("dot_general", "mul") and origin(op.inputs[1 - position]) == Origin.DATA
-            for op, position in self._flow.takers(weights, (*MOVES, "slice"))
+            for op, position in self._takers.of(weights, (*MOVES, "slice"))
         )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxnet_init.core.param import WEIGHT_ROLES, Param
 from jaxnet_init.core.wiring import Signal, Wiring
 from jaxnet_init.graph.jaxprs import Call, Var
-from jaxnet_init.graph.layers import FoundLayer
+from jaxnet_init.graph.layers import FoundLayer, slice_at
 from jaxnet_init.reports.gauges import COLUMNS, Gauge
 
 type Index = tuple[int, ...]
@@ -184,10 +184,10 @@ def lay_out(
                 len(layers),
                 sites[layer.op],
             )
-            gauges[layer.table].append(GaugeRow(layer.path, step, *facts))
+            gauges[layer.table].append(GaugeRow(layer.path, slice_at(step, layer.picks), *facts))
             turns[layer.table].append((number, step))
             continue
-        index, tap, branch = (*step, *layer.part), layer.taps[0], None
+        index, tap, branch = slice_at(step, layer.picks), layer.taps[0], None
         own = {
             met.setdefault(ParamRow(path, (index + rest)[: len(param.stack)]), len(met)): param
             for path in layer.paths

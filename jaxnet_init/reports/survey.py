@@ -13,6 +13,7 @@ from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.outline import walk
 from jaxnet_init.core.spec import Layer, Wrapper
 from jaxnet_init.core.wiring import Wiring
+from jaxnet_init.graph.constants import is_root
 from jaxnet_init.graph.jaxprs import (
     Graph,
     Op,
@@ -26,12 +27,13 @@ from jaxnet_init.graph.jaxprs import (
 )
 from jaxnet_init.graph.layers import FoundLayer, find_layers
 from jaxnet_init.graph.model import Origin
+from jaxnet_init.graph.moves import Takers
 from jaxnet_init.graph.programs import Program
 from jaxnet_init.graph.reading import Reading
-from jaxnet_init.graph.softmaxes import Flow
+from jaxnet_init.graph.softmaxes import find_softmaxes
 from jaxnet_init.graph.sources import source_of
 from jaxnet_init.graph.traced import Signature, Traced
-from jaxnet_init.graph.uses import ROOTS, Uses
+from jaxnet_init.graph.uses import Uses
 from jaxnet_init.reports.gauges import Gauge, Gauges
 from jaxnet_init.reports.rows import ParamFacts, Rows, lay_out
 
@@ -78,7 +80,8 @@ class Survey:
         ends = [graph.outputs[index] for index in self.counted]
         self.ops, self.live = list(every_op(graph)), list(live_ops(graph._replace(outputs=ends)))
         self._sites = sites_of(self.ops)
-        in_loss = list(Flow(steps := list(every_op(of_loss))).softmaxes())
+        steps = list(every_op(of_loss))
+        in_loss = list(find_softmaxes(steps, Takers(steps)))
         self.is_cross_entropy = bool(in_loss) or any(op.name == "log1p" for op in steps)
         self.gauges, rows = self._lay_out(reading, reading.wiring(ends))
         one_class = (*rows.one_class, *(None for each in in_loss if each.classes == 1))
@@ -89,7 +92,7 @@ class Survey:
         def site(part: FoundLayer | Gauge) -> int:
             return self._sites[part.op if isinstance(part, Gauge) else part.taps[0].step]
 
-        finder = Gauges(reading, self.layers, self.live)
+        finder = Gauges(reading, self.layers, self.live, self._sites)
         gauges = sorted(finder.all(wiring), key=site)
         measured = [gauge for gauge in gauges if gauge.is_open]
         parts: list[FoundLayer | Gauge] = [*self.layers, *measured]
@@ -103,7 +106,7 @@ class Survey:
         )
 
     def _first_running(self, uses: Uses) -> tuple[int, list[str]] | None:
-        live = {op for op in self.live if op.name in ("sub", *ROOTS)}
+        live = {op for op in self.live if op.name == "sub" or is_root(op)}
         read = [use for use in uses if use.op in live and uses.role(use.path) == "statistic"]
         for i, row in enumerate(self.rows.layers if read else ()):
             if paths := [use.path for use in read if self._sites[use.op] <= row.site]:

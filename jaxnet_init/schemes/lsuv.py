@@ -24,23 +24,17 @@ from jaxnet_init.core.spec import Layer, Spec, Wrapper
 from jaxnet_init.core.trees import read_state
 from jaxnet_init.graph.forms import arrays_in
 from jaxnet_init.graph.jaxprs import Op
+from jaxnet_init.graph.moves import MOVES, makers
 from jaxnet_init.graph.products import Use
 from jaxnet_init.graph.reading import Reading
 from jaxnet_init.graph.running import run_visiting
 from jaxnet_init.graph.traced import Traced, trace_call, with_arrays
-from jaxnet_init.graph.uses import Uses, made_from
+from jaxnet_init.graph.uses import Uses
 from jaxnet_init.graph.views import leaf_axes, others
 from jaxnet_init.schemes.unit_variance import Point, rescaled
 
 _TOLERANCE = 0.05
-_BEFORE_A_PRODUCT = (
-    "broadcast_in_dim",
-    "convert_element_type",
-    "gather",
-    "reshape",
-    "slice",
-    "transpose",
-)
+_BEFORE_A_PRODUCT = (*MOVES, "gather", "slice")
 
 
 def lsuv(
@@ -194,8 +188,7 @@ def _obstacle(fused: Sequence[Use], uses: Uses) -> str | None:
         own, view = uses.by_path[use.path], use.view
         if use.cell:
             return "it is recurrent"
-        taken = made_from(others(use.stop)[0], _BEFORE_A_PRODUCT)
-        if any(var.source and var.source.name == "fft" for var in taken):
+        if any(op.name == "fft" for op in makers(others(use.stop)[0], _BEFORE_A_PRODUCT)):
             return "its output is a spectrum, whose variance is not that of the signal"
         if any(op.name != "scan" for op in view.inside):
             return "it is used inside a cond or a while loop"

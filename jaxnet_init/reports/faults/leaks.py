@@ -7,20 +7,22 @@ import numpy as np
 from jaxnet_init.graph.jaxprs import Op
 from jaxnet_init.graph.layers import Tap
 from jaxnet_init.graph.model import Origin
-from jaxnet_init.graph.sources import source_of
 from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
 from jaxnet_init.reports.faults.evidence import Evidence, Fault, fault_at
+from jaxnet_init.reports.faults.places import lies_in_row
 from jaxnet_init.reports.focus import Focus
-from jaxnet_init.reports.survey import Survey
+from jaxnet_init.reports.survey import Survey, Surveyed
 
 # The operations that may cross an axis, likeliest first, with the parameter that names their axes.
 _CROSSING = {
-    **dict.fromkeys(("reduce_max", "reduce_sum"), "axes"),
-    **dict.fromkeys(("cummax", "cumsum"), "axis"),
+    **dict.fromkeys(("reduce_max", "reduce_sum", "reduce_min", "reduce_prod"), "axes"),
+    **dict.fromkeys(("cummax", "cumsum", "cummin", "cumprod", "cumlogsumexp"), "axis"),
     "rev": "dimensions",
     **dict.fromkeys(("concatenate", "sort"), "dimension"),
     **dict.fromkeys(("conv_general_dilated", "reduce_window_sum", "reduce_window_max"), ""),
-    **dict.fromkeys(("scan", "pad", "gather", "reshape"), ""),
+    **dict.fromkeys(
+        ("reduce_window_min", "reduce_window", "fft", "scan", "pad", "gather", "reshape"), ""
+    ),
 }
 
 # Gives, for each layer's row, whether its gradient reaches where a mask of examples by steps holds.
@@ -29,13 +31,13 @@ type Strays = Callable[[np.ndarray], np.ndarray]
 
 def faults(
     evidence: Evidence,
-    survey: Survey,
+    call: Surveyed,
     focus: Focus,
     reached: np.ndarray,
     causal: bool,
     strays: Strays,
 ) -> Iterator[Fault]:
-    chosen = focus.chosen
+    chosen, survey = focus.chosen, call.survey
     reached, example, steps = reached.reshape(chosen.shape), chosen.any(1), chosen.any(0)
     others = np.broadcast_to(~example[:, None], chosen.shape)
     later = example[:, None] & (np.arange(len(steps)) > np.flatnonzero(steps)[-1])
@@ -48,10 +50,10 @@ def faults(
     elif crosses:
         said = "lets one example's output depend on other examples"
         remedy = "Keep the first axis for the batch: check the axes that it sums over or reshapes."
-        yield _placed(evidence, survey, strays(others), 0, said, remedy)
+        yield _placed(evidence, call, strays(others), 0, said, remedy)
     elif causal and (reached & later).any():
         remedy = "Mask the later steps, or pad on the left only."
-        yield _placed(evidence, survey, strays(later), 1, "lets a step see later steps", remedy)
+        yield _placed(evidence, call, strays(later), 1, "lets a step see later steps", remedy)
 
 
 def _is_batch(survey: Survey, focus: Focus, crosses_second_axis: bool) -> bool:
@@ -87,10 +89,11 @@ def _has_rows(op: Op, survey: Survey) -> bool:
 
 
 def _placed(
-    evidence: Evidence, survey: Survey, strays: np.ndarray, axis: int, said: str, remedy: str
+    evidence: Evidence, call: Surveyed, strays: np.ndarray, axis: int, said: str, remedy: str
 ) -> Fault:
     """The leak lies after the last layer whose gradient strays, and before the next one ends."""
     rows, last = evidence.rows.layers, max(np.flatnonzero(strays).tolist(), default=-1)
+    survey = call.survey
     start = rows[last].site if last >= 0 else -1
     end = min((row.site for row in rows if row.site > start), default=len(survey.ops))
     following = min(last + 1, len(rows) - 1)
@@ -109,8 +112,7 @@ def _placed(
     if not crossing:
         return evidence.at_layer("leak", following, f"{said}.", remedy)
     site, op = min(crossing, key=lambda pair: _rank(pair[1]))
-    is_own = op.is_in_layer or last < 0 or source_of(op) == source_of(between[-1][1])
-    is_own &= end < len(survey.ops) or op.is_in_layer
+    is_own = lies_in_row(call.ops[site], last + 1, call)
     i, name = (following, "") if is_own else (last, "is followed by an operation that ")
     said = f"{name}{said}. The likeliest cause is its {op.name}."
     return evidence.at_layer("leak", i, said, remedy)._replace(site=site)

@@ -12,6 +12,7 @@ from jaxnet_init.base.types import PyTree
 from jaxnet_init.graph.jaxprs import Walker, trace
 from jaxnet_init.reports.faults.evidence import Evidence, Fault, fault_at
 from jaxnet_init.reports.faults.operations import Culprit, Run
+from jaxnet_init.reports.faults.places import lies_in_row
 from jaxnet_init.reports.passes import cotangent
 from jaxnet_init.reports.rows import Index
 from jaxnet_init.reports.survey import Surveyed
@@ -97,9 +98,8 @@ def _gradients(call: Surveyed, arrays: list[jax.Array]) -> PyTree:
 def _placed(culprit: Culprit, i: int, remedy: str, call: Surveyed, evidence: Evidence) -> Fault:
     """The operation lies in row `i`, or between that and the row before."""
     rows, said = evidence.rows, f"is where {culprit}."
-    lines = [call.rows_with().sources[row.site] for row in rows.layers[i : i + 1]]
     attention = next((row for row in rows.gauges["attention"] if row.after == i), None)
-    if (culprit.forward or culprit.op).is_in_layer or culprit.source in lines or not i:
+    if lies_in_row(culprit.forward or culprit.op, i, call):
         found = evidence.at_layer("non_finite", min(i, len(rows.layers) - 1), said, remedy)
     elif attention:
         found = fault_at(attention, i, "non_finite", said, remedy)
