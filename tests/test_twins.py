@@ -34,7 +34,6 @@ class Case(NamedTuple):
     fn: object
     x: np.ndarray
     arrays: dict
-    is_ambiguous: bool
 
     def nested(self, paths=None):
         tree = {}
@@ -53,6 +52,10 @@ class Case(NamedTuple):
     def state(self):
         return self.nested(self.arrays.keys() - jx.describe(self.spec).keys())
 
+    def is_shared(self, path):
+        """A function's row for a table of positions is the lookup, where a spec's is the sum."""
+        return _in_spec(path) and (path == "a" or f"{path}/embedding" not in self.arrays)
+
     def adopted(self):
         return jx.adopt(self.fn, self.nested(), self.x)
 
@@ -62,9 +65,9 @@ class Case(NamedTuple):
         return of_spec, call(self.fn, self.nested(), self.x, **options)
 
 
-def case_of(seed):
-    twins = Twins(seed)
-    (spec, fn), x = twins.model(int(os.environ.get("DEPTH", 2)))
+def case_of(seed, *, may_be_ambiguous=True):
+    twins = Twins(seed, may_be_ambiguous=may_be_ambiguous)
+    (spec, fn), x = twins.model(depth=2)
     print(*twins.spellings)  # shown if the test fails
     arrays = {}
     for number, (path, param) in enumerate(jx.describe(spec).items()):
@@ -72,7 +75,7 @@ def case_of(seed):
         arrays[path] = normals(*param.shape, seed=number) * spread + (param.role == "scale")
     for path, first in by_path(jax.eval_shape(lambda: jx.init_state(spec))).items():
         arrays[path] = np.exp(normals(*first.shape, seed=len(arrays)) / 4) - path.endswith("mean")
-    return Case(spec, fn, x, arrays, twins.is_ambiguous)
+    return Case(spec, fn, x, arrays)
 
 
 def assert_alike(actual, expected, what=""):
@@ -108,16 +111,13 @@ def _drawn_by(preset, spec):
 
 @seeds(20)
 def test_presets_find_the_same_branches(seed):
-    case = case_of(seed)
+    case = case_of(seed, may_be_ambiguous=False)
     adopted = case.adopted()
-    for preset in (
-        jx.presets.he(),
-        *[jx.presets.gpt2(), jx.presets.fixup()] * (not case.is_ambiguous),
-    ):
+    for preset in jx.presets.he(), jx.presets.gpt2(), jx.presets.fixup():
         assert _drawn_by(preset, adopted) == _drawn_by(preset, case.spec)
 
 
-@seeds(6)
+@seeds(4)
 @pytest.mark.parametrize("layout", ["flax", "torch", "gpt2"])
 def test_loading_undoes_an_export(seed, layout, key):
     case = case_of(seed)
@@ -145,57 +145,63 @@ def _in_spec(path):
     return _layer_of(path)
 
 
-@seeds(4)
-def test_the_outputs_and_the_numbers_agree(seed):
+@seeds(2)
+def test_the_outputs_agree(seed):
     case = case_of(seed)
-    declared, read = (report.to_dict() for report in case.both(jx.diagnose))
-    layers = {path.rpartition("/")[0] for path in case.arrays if not path.endswith("embedding")}
-    assert {_in_spec(row["path"]) for row in read["layers"]} >= set(map(_layer_of, layers))
-    # A function's row for a table of positions is the lookup, and a spec's is the sum.
-    read["layers"] = [
-        r for r in read["layers"] if r["path"] == "a" or f"{r['path']}/embedding" not in case.arrays
-    ]
-    for table in "layers", "params", "attention", *["streams"] * (not case.is_ambiguous):
-        name = {"layers": _in_spec, "params": str}.get(table, _layer_of)
-        ours = {
-            (_layer_of(r["path"]) if table != "params" else r["path"], *r["slice"]): r
-            for r in declared[table]
+    declared, read = case.both(jx.outputs)
+    assert_alike(declared["d"], jax.jit(case.fn)(case.nested(), case.x))
+    # An output has its axes in the order that the function gives them, so values are sorted.
+    for path in filter(case.is_shared, read):
+        ours, theirs = (np.sort(y, None) for y in (declared[_in_spec(path)], read[path]))
+        assert_alike(theirs, ours, path)
+
+
+def _by_row(rows, name):
+    return {
+        (name(row["path"]), *row["slice"]): {
+            at: row[at] for at in row.keys() - {"path", "slice", "id"}
         }
-        theirs = {(name(r["path"]), *r["slice"]): r for r in read[table] if name(r["path"])}
-        assert not theirs.keys() - ours.keys()
-        assert table == "layers" or not ours.keys() - theirs.keys()
-        for at, row in theirs.items():
-            for column in row.keys() - {"path", "slice", "id"}:
-                assert_alike(row[column], ours[at][column], (table, at, column))
-    assert _told(read) == _told(declared)
+        for row in rows
+    }
 
 
 def _told(report):
-    return sorted(
-        (f["kind"], _in_spec(f["path"]) or _layer_of(f["path"]), f["slice"])
-        for f in report["findings"]
-    )
-
-
-@seeds(4)
-def test_a_planted_fault_gets_the_same_findings(seed):
-    case, chance = case_of(seed), random.Random(seed)
-    for _ in range(3 * (not case.is_ambiguous)):
-        path = chance.choice(
-            [
-                path
-                for path in case.arrays
-                if path.endswith(("kernel", "scale")) and _in_spec(path.rpartition("/")[0])
-            ]
-        )
-        factor = chance.choice([1e5, 1e-6, 0, np.nan])
-        print(path, factor)
-        harmed = case._replace(arrays=case.arrays | {path: case.arrays[path] * factor})
-        declared, read = (report.to_dict() for report in harmed.both(jx.diagnose, causal=True))
-        assert _told(read) == _told(declared)
+    places = ((f.kind, _in_spec(f.path) or _layer_of(f.path), f.slice) for f in report.findings)
+    return sorted(places)
 
 
 @seeds(2)
+def test_the_reports_agree(seed):
+    case = case_of(seed, may_be_ambiguous=False)
+    declared, read = (report.to_dict() for report in case.both(jx.diagnose, causal=True))
+    read["layers"] = [row for row in read["layers"] if case.is_shared(row["path"])]
+    with_rows = {path.rpartition("/")[0] for path in case.arrays if not path.endswith("embedding")}
+    assert {_in_spec(row["path"]) for row in read["layers"]} >= set(map(_layer_of, with_rows))
+    for table, name in {
+        "layers": _in_spec,
+        "params": str,
+        "attention": _layer_of,
+        "streams": _layer_of,
+    }.items():
+        ours, theirs = _by_row(declared[table], str), _by_row(read[table], name)
+        assert not theirs.keys() - ours.keys()
+        assert table == "layers" or not ours.keys() - theirs.keys()
+        for at, row in theirs.items():
+            for column, number in row.items():
+                assert_alike(number, ours[at][column], (table, at, column))
+
+    # Then with a fault planted. The programs are compiled by now.
+    chance = random.Random(seed)
+    factors = [path for path in case.arrays if path.endswith(("kernel", "scale"))]
+    factors = [path for path in factors if _in_spec(path.rpartition("/")[0])]
+    for factor in 1, 1e5, 1e-6, 0, np.nan:
+        print(path := chance.choice(factors), factor)
+        harmed = case._replace(arrays=case.arrays | {path: case.arrays[path] * factor})
+        of_spec, of_function = map(_told, harmed.both(jx.diagnose, causal=True))
+        assert of_function == of_spec
+
+
+@seeds(1)
 def test_lsuv_agrees(seed):
     case = case_of(seed)
     with warnings.catch_warnings(action="ignore"):

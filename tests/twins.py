@@ -40,13 +40,13 @@ class Twins:
 
     Attributes:
         spellings: the choices that were made, for the message of a failure.
-        is_ambiguous: whether some sum has layers in both terms. A spec says whether one of them is
-            a shortcut, and a function cannot.
+        may_be_ambiguous: whether there may be sums of which only a spec can say which term is the
+            shortcut, or which layer ends the branch.
     """
 
-    def __init__(self, seed):
+    def __init__(self, seed, *, may_be_ambiguous):
         self.random, self.spellings = random.Random(seed), []
-        self.is_ambiguous = False
+        self.may_be_ambiguous = may_be_ambiguous
         self.pick = self.random.choice
         # Equal sizes are likely, so that no axis can be known by its length.
         self.batch, self.steps = self.pick([3, 4, 8]), self.pick([4, 5, 8])
@@ -290,10 +290,15 @@ class Twins:
         return self.chain(self.block(width, depth), self.block(width, depth))
 
     def residual(self, width, depth):
-        body = self.block(width, depth)
-        shortcut = self.dense(width, width) if self.random.random() < 0.1 else None
-        self.is_ambiguous |= bool(shortcut)
-        body = self.chain(body, self.mlp(width)) if shortcut else body
+        start, body = len(self.spellings), self.block(width, depth)
+        is_projected = self.may_be_ambiguous and self.random.random() < 0.3
+        shortcut = self.dense(width, width) if is_projected else None
+        # A stack has no last layer, unless it is unrolled. A branch that only adds is a plain sum.
+        is_odd = any(
+            way.startswith(("stack:unrolled", "positions")) for way in self.spellings[start:]
+        )
+        if is_odd and not self.may_be_ambiguous:
+            body = self.chain(body, self.mlp(width))
         add = self._spelt("residual", after=operator.add, before=lambda x, y: y + x)
 
         def fn(p, x):
@@ -304,15 +309,17 @@ class Twins:
 
     def parallel(self, width, depth):
         branches = [self.block(width, depth) for _ in range(2)]
+        sums = {
+            "add": ("add", sum),
+            "mean": ("mean", lambda ys: (ys[0] + ys[1]) / 2),
+            "stacked": ("mean", lambda ys: jnp.stack(ys).mean(0)),
+        }
         merge, merged = self._spelt(
             "merge",
             concat=("concat", lambda ys: jnp.concatenate(ys, -1)),
-            add=("add", sum),
             mul=("mul", math.prod),
-            mean=("mean", lambda ys: (ys[0] + ys[1]) / 2),
-            stacked=("mean", lambda ys: jnp.stack(ys).mean(0)),
+            **sums if self.may_be_ambiguous else {},
         )
-        self.is_ambiguous |= merge in ("add", "mean")
         both = Twin(
             jx.Parallel(*_named(branches), merge=merge),
             lambda p, x: merged(

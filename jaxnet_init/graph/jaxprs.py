@@ -200,6 +200,9 @@ def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
 def _called(eqn: JaxprEqn) -> Jaxpr | None:
     if eqn.primitive.name in _CALLS:
         return next(eqn.params[key] for key in _CALLED if key in eqn.params)
+    if eqn.primitive.name in ("fma", "fmuladd"):  # read as the two operations that they fuse
+        avals = (var.aval for var in eqn.invars)
+        return trace(lambda a, b, c: jax.lax.add(jax.lax.mul(a, b), c), *avals)
     is_ours = eqn.primitive.name == "cond" and str(eqn.source_info.name_stack).endswith(SAME_ON_CPU)
     return eqn.params["branches"][-1] if is_ours else None
 

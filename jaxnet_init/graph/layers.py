@@ -35,22 +35,20 @@ class Tap(NamedTuple):
     """Where one call of a layer gives its output: in `var`, once `step` has run.
 
     Attributes:
-        features: the axes that hold the layer's own units. The first of the others is the batch.
+        features: the axes that hold the layer's own units.
+        batch_axis: of the others, the one that is the input's first axis, or else the first.
     """
 
     step: Call
     var: Var
     features: Shape
+    batch_axis: int | None
     mask: Var | None
 
     @property
     def loops(self) -> list[Op]:
         """The scans around it, outermost first."""
         return self.step.scans
-
-    @property
-    def batch_axis(self) -> int | None:
-        return next((a for a in range(len(self.var.shape)) if a not in self.features), None)
 
     @property
     def units(self) -> int:
@@ -308,7 +306,12 @@ class _Finder:
             step = around
         if mask and mask_shape(mask.shape, var.shape, features) is None:
             mask = None
-        tap, stacks = Tap(step, var, features, mask), stacks_around(step, self._uses)
+        others = [axis for axis in range(len(var.shape)) if axis not in features]
+        batch = self._model.batch_axes.get(var)
+        tap = Tap(
+            step, var, features, batch if batch in others else min(others, default=None), mask
+        )
+        stacks = stacks_around(step, self._uses)
         yield FoundLayer(path, kind, None, paths, [tap], stacks, picks, (var.shape,))
 
     def _main_output(self, step: Call) -> Var:

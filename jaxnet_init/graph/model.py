@@ -8,6 +8,7 @@ import jax
 
 from jaxnet_init.base import checks
 from jaxnet_init.core import marks
+from jaxnet_init.graph.batches import batch_axes
 from jaxnet_init.graph.jaxprs import WRITES, Call, Graph, Op, Var, Walker, every_op
 from jaxnet_init.graph.products import PRODUCTS
 from jaxnet_init.graph.traced import Signature
@@ -57,6 +58,11 @@ class Model:
             if last and (holds or getattr(op.note, "is_masked", False)):
                 found[op] = last
         return found
+
+    @functools.cached_property
+    def batch_axes(self) -> dict[Var, int]:
+        """Where the first axis of the first input lies, in each variable that has it."""
+        return batch_axes(self.graph, self.data[0]) if self.data else {}
 
     def var(self, path: str) -> Var:
         """The parameter at this path."""

@@ -11,7 +11,7 @@ _SIDE_BY_SIDE = ("device_put", "optimization_barrier")
 IDENTITIES = (
     *_SIDE_BY_SIDE,
     *("convert_element_type", "copy", "layout_constraint", "name", "reduce_precision"),
-    *("relayout", "reshard", "sharding_constraint", "stage", "with_memory_space_constraint"),
+    *("relayout", "reshard", "sharding_constraint", "with_memory_space_constraint"),
 )
 MOVES = (*IDENTITIES, "broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "transpose")
 

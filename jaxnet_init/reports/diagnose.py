@@ -38,12 +38,16 @@ def diagnose(
     """Run the model forward and backward, and report each layer's signal, gradient and faults.
 
     Args:
-        spec: a spec, or any `fn(params, x, *inputs, **options)`.
-        params, x, inputs: as for `apply`. Use a real batch.
-        loss: from the output to a scalar. Without one, a fixed standard normal is pulled back.
+        spec: a spec, or any function `fn(params, x, *inputs, **options)`.
+        params: its parameters. For a function, they are in the model's own form.
+        x: a batch of real inputs.
+        inputs: any further inputs of the model.
+        loss: a function from the output to a scalar. Without one, a fixed array of standard normal
+            numbers is pulled back.
         causal: whether no step may depend on a later one. Steps lie along the second axis of `x`
             and of the output.
-        options: for a spec, `state`, `key`, `train` and `mask`, as in `apply_with_state`.
+        options: for a spec, `state`, `key`, `train` and `mask`, as in `apply_with_state`. A
+            function gets them all as keywords.
 
     >>> net = jx.Sequential(jx.Dense(8, 8, kernel_init=jx.initializers.normal(1e4)), jx.Dense(8, 2))
     >>> x = jax.random.normal(jax.random.key(1), (32, 8))

@@ -19,7 +19,15 @@ _MANY = 3
 
 
 class Finding(NamedTuple):
-    """A fault, the layer and the slice that cause it, what to change, and the `file:line`."""
+    """A fault that would keep a model from training.
+
+    Attributes:
+        kind: the name of the fault, such as `"vanishing"`.
+        path: the layer that causes it.
+        slice: that layer's index in each stack around it.
+        message: what is wrong, and what to change.
+        source: the `file:line` of your own code, or None if it is not known.
+    """
 
     kind: str
     path: str

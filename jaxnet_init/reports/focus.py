@@ -37,10 +37,16 @@ class Focus:
         self.batch_sums = list(dict.fromkeys(_batch_sums(survey, first.shape[:1])))
         is_usable = self.entry.is_inexact and not any(op.closed_by for op in self.batch_sums)
         self.grid: Shape = self.entry.shape[:-1][:2] if is_usable and all(self.entry.shape) else ()
-        shapes = ((index, survey.model.graph.outputs[index].shape) for index in survey.counted)
+        outputs = ((index, survey.model.graph.outputs[index]) for index in survey.counted)
+        self.outputs = [index for index, var in outputs if self._has_examples(var, survey)]
+
+    def _has_examples(self, output: Var, survey: Survey) -> bool:
+        """Whether they lie along its first axis, and along no other."""
+        count, stacks = self.grid[:1], {param.stack[:1] for param in survey.params.values()}
+        # An ensemble may have as many members as there are examples.
+        is_of_members = count in stacks and survey.model.batch_axes.get(output, 0) > 0
         # A square may be of all pairs of examples, as contrastive logits are.
-        pairs = self.grid[:1] * 2
-        self.outputs = [i for i, s in shapes if s[:1] == self.grid[:1] != () and s != pairs]
+        return output.shape[:1] == count != () and output.shape != count * 2 and not is_of_members
 
     def has_steps(self, shape: Shape) -> bool:
         """Whether an output of this shape has the steps too."""

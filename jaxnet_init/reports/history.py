@@ -20,7 +20,16 @@ _ONSET = 3.0
 
 
 class Divergence(NamedTuple):
-    """The step at which a number began the rise that took it past its limit, and its layer."""
+    """The step at which a number began the rise that took it past its limit, and its layer.
+
+    Attributes:
+        step: the step at which the rise began.
+        path: the layer whose number rose.
+        slice: that layer's index in each stack around it.
+        measure: the name of the number, such as `"logit_max"`.
+        message: what happened, and what to change.
+        source: the `file:line` of your own code, or None if it is not known.
+    """
 
     step: int
     path: str

@@ -19,7 +19,8 @@ type _Total = tuple[jax.Array, jax.Array]  # a mean and its count
 class Metrics:
     """Named, count-weighted running means. It is an immutable pytree, and prints as a log line.
 
-    Name the means up front to carry it through a `scan`. Without names it takes any.
+    Args:
+        names: the names of the means, which a `scan` needs up front. With none, any name is taken.
 
     >>> metrics = jx.Metrics("loss", "accuracy").add(loss=4.0, count=1).add(loss=2.0, count=3)
     >>> print(metrics)
@@ -41,8 +42,10 @@ class Metrics:
     ) -> Self:
         """Return the metrics with more values, given as a dict or by keyword.
 
-        `count` is how many examples each value is the mean of. An array is averaged, and `count`
-        defaults to its size.
+        Args:
+            values: `{name: value}`. An array is averaged.
+            count: how many examples each value is the mean of. It defaults to the value's size.
+            named: more values, by keyword.
         """
         totals = dict(zip(self._names, self._totals, strict=True))
         with located("Metrics"):

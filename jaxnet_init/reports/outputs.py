@@ -26,7 +26,11 @@ def outputs(
     times has one for its calls. If those differ in shape, it gives a tuple.
 
     Args:
-        spec, params, args, options: as for `diagnose`.
+        spec: a spec, or any function `fn(params, *args, **options)`.
+        params: its parameters. For a function, they are in the model's own form.
+        args: the inputs of the model.
+        options: for a spec, `state`, `key`, `train` and `mask`, as in `apply_with_state`. A
+            function gets them all as keywords.
 
     >>> net = jx.Sequential(jx.Repeat(jx.Dense(4, 4), 3), jx.Activation("relu"))
     >>> seen = jx.outputs(net, jx.init(net, jax.random.key(0)), jnp.ones((2, 4)))

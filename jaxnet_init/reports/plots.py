@@ -24,6 +24,10 @@ def plot_reports(reports: Mapping[str, Any], axes: Panels | None = None) -> Figu
 
     There is a point for each weight layer. A cross marks the first fault, and a zero or a
     non-finite value leaves a gap. This needs the `plot` extra.
+
+    Args:
+        reports: results of `diagnose`, each under its name in the legend.
+        axes: a pair of Matplotlib axes to draw on. The default makes a new figure.
     """
     given = reports.values() if isinstance(reports, Mapping) else [None]
     if not all(hasattr(report, "findings") for report in given):

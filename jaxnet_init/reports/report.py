@@ -54,7 +54,12 @@ class Report:
         }
 
     def text(self, *, fold: bool = True, params: bool = False) -> str:
-        """The tables, with that of `params` if asked for, and then the findings."""
+        """Return the tables, and then the findings.
+
+        Args:
+            fold: whether a long table is cut down to its ends and the rows around a fault.
+            params: whether the table of parameters is shown too.
+        """
         names = ["layers", *filter(self._rows.of, COLUMNS), *["params"] * params]
         found = [f"{each.kind}: {_told(each)}" for each in self.findings] or [_HEALTHY]
         lines = (
@@ -66,7 +71,12 @@ class Report:
         return "\n\n".join([*(self._table(n).text(fold=fold) for n in names), "\n".join(lines)])
 
     def plot(self, axes: Panels | None = None, label: str = "") -> Figure:
-        """Draw signal and gradient against depth, as `plot_reports` does, and return the figure."""
+        """Draw signal and gradient against depth, as `plot_reports` does, and return the figure.
+
+        Args:
+            axes: a pair of Matplotlib axes to draw on. The default makes a new figure.
+            label: the name of the lines in the legend.
+        """
         return plot_reports({label: self}, axes)
 
     def __repr__(self) -> str:

@@ -39,8 +39,10 @@ class Stats:
 
     Attributes:
         layers: `{statistic: vector}`, with an entry for each of `layer_labels`.
-        params: likewise, for `param_labels`.
-        streams, attention, routers: likewise, for `labels("streams")` and so on.
+        params: the same for the parameters, with an entry for each of `param_labels`.
+        streams: the same for the residual sums, with an entry for each of `labels("streams")`.
+        attention: the same for attention, with an entry for each of `labels("attention")`.
+        routers: the same for the routers, with an entry for each of `labels("routers")`.
         input: the statistics of the input, or None if it has no floats.
         loss: the loss, or None if none was given.
     """
@@ -63,7 +65,11 @@ class Stats:
         return self.labels("params")
 
     def labels(self, table: str) -> list[str]:
-        """The name of each entry in one of the five tables."""
+        """Return the name of each entry in a table.
+
+        Args:
+            table: `"layers"`, `"params"`, `"streams"`, `"attention"` or `"routers"`.
+        """
         return [row.label for row in self._rows.of(checks.one_of(self._tables)(table, "table"))]
 
     def with_updates(self, updates: PyTree) -> Stats:
@@ -126,7 +132,14 @@ class Stats:
 
 
 class Step(NamedTuple):
-    """What `grad_with_stats` returns."""
+    """What `grad_with_stats` returns.
+
+    Attributes:
+        loss: the value of the loss.
+        grads: its gradients, in the form of the parameters.
+        state: the new running statistics.
+        stats: what `layer_stats` would return.
+    """
 
     loss: jax.Array
     grads: PyTree
@@ -142,7 +155,17 @@ def layer_stats(
     loss: Loss | None = None,
     **options: PyTree,
 ) -> Stats:
-    """The numbers of `diagnose` as a pytree, for use inside `jit`, `scan` or `vmap`.
+    """Return the numbers of `diagnose` as a pytree, for use inside `jit`, `scan` or `vmap`.
+
+    Args:
+        spec: a spec, or any function `fn(params, x, *inputs, **options)`.
+        params: its parameters. For a function, they are in the model's own form.
+        x: a batch of inputs.
+        inputs: any further inputs of the model.
+        loss: a function from the output to a scalar. Without one, a fixed array of standard normal
+            numbers is pulled back.
+        options: for a spec, `state`, `key`, `train` and `mask`, as in `apply_with_state`. A
+            function gets them all as keywords.
 
     >>> net = jx.Repeat(jx.Dense(8, 8), 3)
     >>> stats = jax.jit(jx.layer_stats)(net, jx.init(net, jax.random.key(0)), jnp.ones((4, 8)))
@@ -164,6 +187,15 @@ def grad_with_stats(
 
     The gradients have the form of `params`, with zeros for its arrays that are no parameters. For
     a function, the new state is `{path: array}`.
+
+    Args:
+        spec: a spec, or any function `fn(params, x, *inputs, **options)`.
+        params: its parameters. For a function, they are in the model's own form.
+        x: a batch of inputs.
+        inputs: any further inputs of the model.
+        loss: a function from the output to a scalar.
+        options: for a spec, `state`, `key`, `train` and `mask`, as in `apply_with_state`. A
+            function gets them all as keywords.
     """
     call = surveyed(spec, params, (x, *inputs), loss, options)
     stats, (grads, state) = _stats_of(call, True)

@@ -2,16 +2,16 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.lines import is_users
 from jaxnet_init.base.types import PyTree
-from jaxnet_init.core.outline import walk
-from jaxnet_init.core.spec import Layer, Wrapper
 from jaxnet_init.core.wiring import Wiring
 from jaxnet_init.graph.constants import is_root
 from jaxnet_init.graph.jaxprs import (
@@ -132,6 +132,7 @@ def _taken(graph: Graph) -> set[Var]:
 
 
 _surveyed = functools.lru_cache(maxsize=16)(Survey)
+_LINES: weakref.WeakKeyDictionary[Jaxpr, dict[int, str | None]] = weakref.WeakKeyDictionary()
 
 
 class Surveyed:
@@ -156,12 +157,24 @@ class Surveyed:
         named = {site: "" for site in (*rows.one_class, *more) if site is not None}
         named |= {row.site: row.path for table in rows.gauges.values() for row in table}
         named |= {row.site: row.path for row in rows.layers}
-        found = {site: source_of(self.ops[site]) or lines.get(path) for site, path in named.items()}
+        known = self._known_lines()
+        known |= {site: source_of(self.ops[site]) for site in named if site not in known}
+        found = {site: known[site] or lines.get(path) for site, path in named.items()}
         return copy.replace(rows, sources=found)
 
+    def _known_lines(self) -> dict[int, str | None]:
+        """By site. All that a spec does is one jitted call, whose trace JAX keeps."""
+        eqns = self.traced.signature.program.jaxpr.eqns
+        is_kept = self.traced.outline and [eqn.primitive.name for eqn in eqns] == ["jit"]
+        return _LINES.setdefault(eqns[0].params["jaxpr"], {}) if is_kept else {}
+
     def _constructors(self) -> Mapping[str, str]:
-        nodes = walk(self._model).descendants() if isinstance(self._model, Layer | Wrapper) else ()
-        lines = ((node.path, node.spec._line) for node in nodes if node.is_leaf)
+        if (outline := self.traced.outline) is None:
+            return {}
+        specs = {node.path: node.spec for node in outline.root.descendants() if node.is_leaf}
+        if outline.root.is_leaf:  # an outline has a copy of its root, which has no line
+            specs[""] = self._model
+        lines = ((path, getattr(spec, "_line", None)) for path, spec in specs.items())
         return {path: f"{line[0]}:{line[1]}" for path, line in lines if line and is_users(line[0])}
 
 

@@ -6,9 +6,11 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
@@ -55,7 +57,8 @@ def lsuv(
         params: its parameters.
         args: a batch of real inputs.
         where: a selector, or a tuple of them, for the kernels to rescale. By default, all.
-        options: for a spec, `state`, `key`, `train` and `mask`, as in `apply_with_state`.
+        options: for a spec, `state`, `key`, `train` and `mask`, as in `apply_with_state`. A
+            function gets them all as keywords.
 
     >>> net, x = jx.Dense(8, 8), 100 * jax.random.normal(jax.random.key(1), (64, 8))
     >>> params = jx.lsuv(net, jx.init(net, jax.random.key(0)), x)
@@ -71,9 +74,9 @@ def lsuv(
         reading = Reading(traced.signature, traced.arrays)
         plan = _Plan(reading, _chosen(traced, reading, where))
     with own_transfers():
-        changed, variances = jax.jit(plan.calibrate)(traced.arrays)
+        changed, results = jax.jit(plan.calibrate)(traced.arrays)
     report = functools.partial(_report, plan.refused)
-    report(fetch(variances)) if is_eager() else jax.debug.callback(report, variances)
+    report(fetch(results)) if is_eager() else jax.debug.callback(report, results)
     if traced.form is None:
         return with_arrays(params, changed)
     return traced.form.filled(arrays_in(params) | changed)
@@ -87,12 +90,27 @@ def _chosen(traced: Traced, reading: Reading, where: Where | None) -> Collection
     return last_matches(rules, traced.outline.stored_sites() if traced.outline else sites, "where")
 
 
-def _report(refused: Mapping[str, str], variances: Mapping[str, float]) -> None:
-    """`variances` has each kernel's worst, or NaN if no factor was found."""
+class _Result(NamedTuple):
+    """For one use of a kernel: each slice's factor or else NaN, and its variance after that."""
+
+    factors: Array
+    variances: Array
+    is_on_purpose: Array | bool
+
+    def judged(self) -> np.ndarray:
+        """The variances, with NaN where no factor was found. Zeros that are meant count as 1."""
+        found = np.where(np.isnan(self.variances), np.inf, self.variances)
+        found = np.where(np.isnan(self.factors), np.nan, found)
+        return np.where(self.is_on_purpose, 1, found).ravel()
+
+
+def _report(refused: Mapping[str, str], results: Mapping[str, list[_Result]]) -> None:
     reasons = collections.defaultdict(list)
     for path, why in refused.items():
         reasons[why].append(path)
-    for path, variance in variances.items():
+    for path, own in results.items():
+        variances = np.concatenate([result.judged() for result in own])
+        variance = variances[np.abs(variances - 1).argmax()]
         if math.isnan(variance):
             why = "its output is constant or not finite, or a kept bias alone exceeds variance 1"
             reasons[why].append(path)
@@ -141,8 +159,8 @@ class _Plan:
 
     def calibrate(
         self, arrays: list[jax.Array]
-    ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-        """The arrays that change, and the variance of each kernel's worst slice."""
+    ) -> tuple[dict[str, jax.Array], dict[str, list[_Result]]]:
+        """The arrays that change, and how each kernel came out."""
         model, table, points = self._reading.model, self._reading.table, self._points
         old = {path: arrays[index] for path, index in model.indices.items()}
 
@@ -161,25 +179,20 @@ class _Plan:
         )[1]
         for op, point in points.items():
             for use in point.uses:
-                factor = jnp.nan_to_num(factors[op], nan=1)
+                factor = jnp.where(jnp.isnan(factors[op]), 1, factors[op])
                 changed[use.path] = rescaled(
                     changed.get(use.path, old[use.path]), use, point.view, factor
                 )
         measured = run_visiting(
             model.graph, inputs(), {at: p.variance for at, p in points.items()}
         )[1]
-        variances = collections.defaultdict(list)
+        results = collections.defaultdict(list)
         for op, point in points.items():
-            found = jnp.where(
-                jnp.isnan(factors[op]), jnp.nan, jnp.nan_to_num(measured[op], nan=jnp.inf)
-            )
             for use in point.uses:
-                variances[use.path].append(jnp.where(is_on_purpose(use.path), 1, found).ravel())
-        return changed, {path: _worst(jnp.concatenate(each)) for path, each in variances.items()}
-
-
-def _worst(variances: jax.Array) -> jax.Array:
-    return variances[jnp.abs(variances - 1).argmax()]
+                results[use.path].append(
+                    _Result(factors[op], measured[op], is_on_purpose(use.path))
+                )
+        return changed, dict(results)
 
 
 def _obstacle(fused: Sequence[Use], uses: Uses) -> str | None:
