@@ -21,10 +21,11 @@ from tests.twins import Twins
 pytestmark = pytest.mark.usefixtures("quick_compiles", "users_settings")
 
 
-def seeds(count):
-    return pytest.mark.parametrize(
-        "seed", range(*map(int, os.environ.get("TWINS", f"0:{count}").split(":")))
-    )
+def seeds(count, *more):
+    """The first few, and some more that have shown a fault."""
+    bounds = os.environ.get("TWINS")
+    chosen = range(*map(int, bounds.split(":"))) if bounds else [*range(count), *more]
+    return pytest.mark.parametrize("seed", chosen)
 
 
 class Case(NamedTuple):
@@ -170,7 +171,7 @@ def _told(report):
     return sorted(places)
 
 
-@seeds(2)
+@seeds(0, 101, 122, 130)
 def test_the_reports_agree(seed):
     case = case_of(seed, may_be_ambiguous=False)
     declared, read = (report.to_dict() for report in case.both(jx.diagnose, causal=True))

@@ -36,7 +36,8 @@ class Focus:
         self.entry = self.tap.var if self.tap else first
         self.batch_sums = list(dict.fromkeys(_batch_sums(survey, first.shape[:1])))
         is_usable = self.entry.is_inexact and not any(op.closed_by for op in self.batch_sums)
-        self.grid: Shape = self.entry.shape[:-1][:2] if is_usable and all(self.entry.shape) else ()
+        places = first.shape if self.tap else first.shape[:-1]
+        self.grid: Shape = places[:2] if is_usable and all(self.entry.shape) else ()
         outputs = ((index, survey.model.graph.outputs[index]) for index in survey.counted)
         self.outputs = [index for index, var in outputs if self._has_examples(var, survey)]
 
@@ -69,14 +70,24 @@ class Focus:
 
     def reached(self, grad: jax.Array) -> jax.Array:
         """From the entry's gradient, whether each example and step has any."""
-        return (jnp.abs(grad) > 0).any(range(len(self.grid), grad.ndim))
+        if self.tap:
+            grad = grad.transpose(*_places(self.tap), *self.tap.features[: grad.ndim])
+        return (jnp.abs(grad) > 0).reshape(*self.grid, -1).any(-1)
 
 
 focus_of = functools.lru_cache(maxsize=16)(Focus)
 
 
 def _looks_up(tap: Tap, ids: Var) -> bool:
-    return tap.var.shape[:-1] == ids.shape and tap.var.is_inexact
+    """Whether it has a vector for each id. Under `vmap`, it may have more axes of length 1."""
+    sizes = [size for axis in _places(tap) if (size := tap.var.shape[axis]) != 1]
+    return sizes == [size for size in ids.shape if size != 1] and tap.var.is_inexact
+
+
+def _places(tap: Tap) -> list[int]:
+    """The axes that hold no features, with the batch first."""
+    others = (axis for axis in range(len(tap.var.shape)) if axis not in tap.features)
+    return sorted(others, key=lambda axis: axis != tap.batch_axis)
 
 
 def _batch_sums(survey: Survey, batch: Shape) -> Iterator[Op]:

@@ -134,12 +134,13 @@ class Gauges:
         """Each parameter's layer. Of the slices of a stack, it is the last before the operation."""
 
         def latest(layers: list[FoundLayer]) -> FoundLayer:
-            count = bisect.bisect(
-                layers, self._sites[op], key=lambda layer: self._sites[layer.taps[0].step]
-            )
+            count = bisect.bisect(layers, self._sites[op], key=self._site)
             return layers[count - 1 if count and layers[0].picks else 0]
 
         return [latest(self._owners[path]) for path in paths if path in self._owners]
+
+    def _site(self, layer: FoundLayer) -> int:
+        return self._sites[layer.taps[0].step]
 
     def _outside(self, dial: Dial) -> Dial:
         """Stepping into a function with a derivative of its own would lose that derivative."""
@@ -159,8 +160,10 @@ class Gauges:
     def _streams(self, wiring: Wiring) -> Iterator[Gauge]:
         for branch in wiring.branches():
             made = next(filter(wiring.is_stream, wiring.users(branch.end))).source
-            last = [*branch.chain.last, *branch.members[::-1]]
-            if isinstance(made, Made) and (layers := self._layers_of(last, made.op)):
+            if not isinstance(made, Made):
+                continue
+            members = sorted(self._layers_of(branch.members, made.op), key=self._site)
+            if layers := self._layers_of(branch.chain.last, made.op) or members[-1:]:
                 terms = sorted(made.op.inputs, key=lambda v: self._reading.signals[v] is branch.end)
                 dials = [Dial(made.op, var, _size) for var in terms]
                 yield self._gauge("streams", layers[:1], made.op, dials, branch.members)

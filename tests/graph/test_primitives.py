@@ -128,7 +128,8 @@ def test_the_operation_that_leaks_is_named(name, cross):
 
     params = {name: {"kernel": PARAMS[name]["kernel"]} for name in ("key", "out")}
     (found,) = jx.diagnose(fn, params, X[:, 0]).findings
-    assert found.kind == "leak" and f"its {name}." in found.message
+    assert found.kind == "leak"
+    assert f"its {name}." in found.message
 
 
 @pytest.mark.parametrize("members", [3, 4])
@@ -146,4 +147,5 @@ def test_an_ensemble_is_measured_across_its_examples(members, key):
         {row["path"]: np.float32(row["batch_std"]) for row in report.to_dict()["layers"]},
         {path: y.std(1).mean() for path, y in each.items()},
     )
-    assert not report.findings and not report.notes
+    assert not report.findings
+    assert not report.notes

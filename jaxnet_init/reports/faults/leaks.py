@@ -7,9 +7,10 @@ import numpy as np
 from jaxnet_init.graph.jaxprs import Op
 from jaxnet_init.graph.layers import Tap
 from jaxnet_init.graph.model import Origin
+from jaxnet_init.graph.moves import MOVES, Takers
 from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
 from jaxnet_init.reports.faults.evidence import Evidence, Fault, fault_at
-from jaxnet_init.reports.faults.places import lies_in_row
+from jaxnet_init.reports.faults.places import leading_to, lies_in_row
 from jaxnet_init.reports.focus import Focus
 from jaxnet_init.reports.survey import Survey, Surveyed
 
@@ -91,31 +92,49 @@ def _has_rows(op: Op, survey: Survey) -> bool:
 def _placed(
     evidence: Evidence, call: Surveyed, strays: np.ndarray, axis: int, said: str, remedy: str
 ) -> Fault:
-    """The leak lies after the last layer whose gradient strays, and before the next one ends."""
-    rows, last = evidence.rows.layers, max(np.flatnonzero(strays).tolist(), default=-1)
-    survey = call.survey
-    start = rows[last].site if last >= 0 else -1
-    end = min((row.site for row in rows if row.site > start), default=len(survey.ops))
-    following = min(last + 1, len(rows) - 1)
+    """The leak lies after the last layer whose gradient strays, on the way to one that reads it."""
+    survey, rows = call.survey, evidence.rows.layers
+    last, live = max(np.flatnonzero(strays).tolist(), default=-1), set(survey.live)
+    for i in _readers(last, survey):
+        if axis and (fault := _in_attention(evidence, last, i, said)):
+            return fault
+        ops = {site: survey.ops[site] for site in leading_to(i, survey)}
+        if sites := [at for at, op in ops.items() if op in live and _may_cross(op, axis, survey)]:
+            site = min(sites, key=lambda site: _rank(ops[site]))
+            said = f"{said}. The likeliest cause is its {ops[site].name}."
+            if not lies_in_row(call.ops[site], i, call):
+                i, said = last, f"is followed by an operation that {said}"
+            return evidence.at_layer("leak", min(i, len(rows) - 1), said, remedy)._replace(
+                site=site
+            )
+    return evidence.at_layer("leak", min(last + 1, len(rows) - 1), f"{said}.", remedy)
+
+
+def _readers(last: int, survey: Survey) -> Iterator[int]:
+    """The next row, and then the first rows of any other branches that take this one's output."""
+    yield last + 1
+    if last < 0:
+        return
+    end = survey.ops[survey.rows.layers[last].site]
+    output = (end.outputs or end.inputs)[0]  # a spec's mark has none of its own
+    takers = {op for op, _ in Takers(survey.live).of(output, MOVES) if op.name != "add"}
+    for i in range(last + 2, len(survey.rows.layers)):
+        if any(survey.ops[site] in takers for site in leading_to(i, survey)):
+            yield i
+
+
+def _in_attention(evidence: Evidence, last: int, i: int, said: str) -> Fault | None:
+    """The attention that leads to row `i`, or whose queries or keys row `last` makes."""
+    own = set(evidence.rows.layers[last].params if last >= 0 else ())
     for row in evidence.rows.gauges["attention"]:
-        is_before = last >= 0 and not set(rows[last].params).isdisjoint(evidence.members(row))
-        if axis and (row.after == last + 1 or (row.after > last and is_before)):
+        if row.after == i or (row.after > last and not own.isdisjoint(evidence.members(row))):
             remedy = (
                 "Make its causal mask hide every later step, and its softmax run over the keys."
                 if row.is_masked
                 else "Give its attention a causal mask."
             )
             return fault_at(row, row.after, "leak", f"{said}.", remedy)
-    live = set(survey.live)
-    between = [(at, op) for at, op in enumerate(survey.ops) if start < at <= end and op in live]
-    crossing = [(at, op) for at, op in between if _may_cross(op, axis, survey)]
-    if not crossing:
-        return evidence.at_layer("leak", following, f"{said}.", remedy)
-    site, op = min(crossing, key=lambda pair: _rank(pair[1]))
-    is_own = lies_in_row(call.ops[site], last + 1, call)
-    i, name = (following, "") if is_own else (last, "is followed by an operation that ")
-    said = f"{name}{said}. The likeliest cause is its {op.name}."
-    return evidence.at_layer("leak", i, said, remedy)._replace(site=site)
+    return None
 
 
 def _rank(op: Op) -> int:
@@ -127,6 +146,8 @@ def _rank(op: Op) -> int:
 
 def _may_cross(op: Op, axis: int, survey: Survey) -> bool:
     if op.name not in _CROSSING or survey.model.origin(*op.inputs) != Origin.DATA:
+        return False
+    if _has_rows(op, survey):  # the steps of a stack are layers
         return False
     return not _CROSSING[op.name] or axis in np.ravel(op.params[_CROSSING[op.name]])
 
