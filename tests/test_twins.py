@@ -206,6 +206,6 @@ def test_the_reports_agree(seed):
 def test_lsuv_agrees(seed):
     case = case_of(seed)
     with warnings.catch_warnings(action="ignore"):
-        declared, read = map(by_path, case.both(jx.lsuv, where=("*kernel", "a/embedding")))
+        declared, read = map(by_path, case.both(jx.lsuv, where=("*kernel", "a/*")))
     for path, array in declared.items():
         assert_alike(read[path], array, path)
