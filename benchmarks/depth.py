@@ -80,7 +80,10 @@ def features(model: str, blocks: int):
     params = jx.init(spec, key)
     yield "apply", partial(jax.jit(partial(jx.apply, spec)), params, ids)
     yield "merge", partial(jx.merge, spec, params)
-    for report in jx.outputs, jx.layer_stats, jx.diagnose, jx.lsuv:
+    # The last two take long to compile, and read no more of the wiring than `diagnose` does.
+    for report in (jx.outputs, jx.diagnose, jx.layer_stats, jx.lsuv)[
+        : 2 if model == MODELS[2] else 4
+    ]:
         yield report.__name__, partial(report, spec, params, ids)
     yield "MuP", lambda: jx.init(jx.MuP(spec, base), key)
     yield "LoRA", lambda: jx.init(jx.LoRA(spec, 2), key)
