@@ -99,8 +99,10 @@ class _Result(NamedTuple):
 
     def judged(self) -> np.ndarray:
         """The variances, with NaN where no factor was found. Zeros that are meant count as 1."""
-        found = np.where(np.isnan(self.variances), np.inf, self.variances)
-        found = np.where(np.isnan(self.factors), np.nan, found)
+        factors, variances = np.asarray(self.factors), np.asarray(self.variances)
+        found = np.where(
+            np.isnan(factors), np.nan, np.where(np.isnan(variances), np.inf, variances)
+        )
         return np.where(self.is_on_purpose, 1, found).ravel()
 
 

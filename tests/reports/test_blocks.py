@@ -357,3 +357,12 @@ def test_paths_and_lines_stay_text_in_html():
 def test_causal_needs_steps():
     with pytest.raises(ValueError, match=r"diagnose: causal is True.*\(4, 16\).*\(batch, steps\)"):
         jx.diagnose(lambda p, x: x @ p["q"], PARAMS, X[:, 0], causal=True)
+
+
+def test_equal_layers_each_keep_their_own_line_over_later_calls(key):
+    first = jx.Dense(4, 4, kernel_init=jx.initializers.normal(1e5))
+    second = jx.Dense(4, 4, kernel_init=jx.initializers.normal(1e5))
+    params, x = jx.init(first, key), jax.random.normal(key, (8, 4))
+    reports = (jx.layer_stats(net, params, x).report() for net in (first, second, first))
+    lines = [int(report.findings[0].source.rpartition(":")[2]) for report in reports]
+    assert [line - lines[0] for line in lines] == [0, 1, 0]
