@@ -95,19 +95,20 @@ def _placed(
     """The leak lies after the last layer whose gradient strays, on the way to one that reads it."""
     survey, rows = call.survey, evidence.rows.layers
     last, live = max(np.flatnonzero(strays).tolist(), default=-1), set(survey.live)
+    suspects: dict[int, int] = {}  # for the site of each, the row that it leads to
     for i in _readers(last, survey):
-        if axis and (fault := _in_attention(evidence, last, i, said)):
+        if axis and not suspects and (fault := _in_attention(evidence, last, i, said)):
             return fault
-        ops = {site: survey.ops[site] for site in leading_to(i, survey)}
-        if sites := [at for at, op in ops.items() if op in live and _may_cross(op, axis, survey)]:
-            site = min(sites, key=lambda site: _rank(ops[site]))
-            said = f"{said}. The likeliest cause is its {ops[site].name}."
-            if not lies_in_row(call.ops[site], i, call):
-                i, said = last, f"is followed by an operation that {said}"
-            return evidence.at_layer("leak", min(i, len(rows) - 1), said, remedy)._replace(
-                site=site
-            )
-    return evidence.at_layer("leak", min(last + 1, len(rows) - 1), f"{said}.", remedy)
+        for site in leading_to(i, survey):
+            if (op := survey.ops[site]) in live and _may_cross(op, axis, survey):
+                suspects.setdefault(site, i)
+    if not suspects:
+        return evidence.at_layer("leak", min(last + 1, len(rows) - 1), f"{said}.", remedy)
+    site = min(suspects, key=lambda site: _rank(survey.ops[site]))
+    i, said = suspects[site], f"{said}. The likeliest cause is its {survey.ops[site].name}."
+    if not lies_in_row(call.ops[site], i, call):
+        i, said = last, f"is followed by an operation that {said}"
+    return evidence.at_layer("leak", min(i, len(rows) - 1), said, remedy)._replace(site=site)
 
 
 def _readers(last: int, survey: Survey) -> Iterator[int]:
