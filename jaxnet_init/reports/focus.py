@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet_init.base.types import Shape
+from jaxnet_init.graph.constants import is_root
 from jaxnet_init.graph.jaxprs import Op, Var
 from jaxnet_init.graph.layers import Tap
 from jaxnet_init.graph.model import Origin
-from jaxnet_init.graph.softmaxes import ADJUSTMENTS, MOVES
-from jaxnet_init.graph.uses import ROOTS, made_from
+from jaxnet_init.graph.moves import MOVES, makers
+from jaxnet_init.graph.softmaxes import ADJUSTMENTS
 from jaxnet_init.reports.survey import Survey
 
 
@@ -35,11 +36,18 @@ class Focus:
         self.entry = self.tap.var if self.tap else first
         self.batch_sums = list(dict.fromkeys(_batch_sums(survey, first.shape[:1])))
         is_usable = self.entry.is_inexact and not any(op.closed_by for op in self.batch_sums)
-        self.grid: Shape = self.entry.shape[:-1][:2] if is_usable and all(self.entry.shape) else ()
-        shapes = ((index, survey.model.graph.outputs[index].shape) for index in survey.counted)
+        places = first.shape if self.tap else first.shape[:-1]
+        self.grid: Shape = places[:2] if is_usable and all(self.entry.shape) else ()
+        outputs = ((index, survey.model.graph.outputs[index]) for index in survey.counted)
+        self.outputs = [index for index, var in outputs if self._has_examples(var, survey)]
+
+    def _has_examples(self, output: Var, survey: Survey) -> bool:
+        """Whether they lie along its first axis, and along no other."""
+        count, stacks = self.grid[:1], {param.stack[:1] for param in survey.params.values()}
+        # An ensemble may have as many members as there are examples.
+        is_of_members = count in stacks and survey.model.batch_axes.get(output, 0) > 0
         # A square may be of all pairs of examples, as contrastive logits are.
-        pairs = self.grid[:1] * 2
-        self.outputs = [i for i, s in shapes if s[:1] == self.grid[:1] != () and s != pairs]
+        return output.shape[:1] == count != () and output.shape != count * 2 and not is_of_members
 
     def has_steps(self, shape: Shape) -> bool:
         """Whether an output of this shape has the steps too."""
@@ -62,14 +70,24 @@ class Focus:
 
     def reached(self, grad: jax.Array) -> jax.Array:
         """From the entry's gradient, whether each example and step has any."""
-        return (jnp.abs(grad) > 0).any(range(len(self.grid), grad.ndim))
+        if self.tap:
+            grad = grad.transpose(*_places(self.tap), *self.tap.features[: grad.ndim])
+        return (jnp.abs(grad) > 0).reshape(*self.grid, -1).any(-1)
 
 
 focus_of = functools.lru_cache(maxsize=16)(Focus)
 
 
 def _looks_up(tap: Tap, ids: Var) -> bool:
-    return tap.var.shape[:-1] == ids.shape and tap.var.is_inexact
+    """Whether it has a vector for each id. Under `vmap`, it may have more axes of length 1."""
+    sizes = [size for axis in _places(tap) if (size := tap.var.shape[axis]) != 1]
+    return sizes == [size for size in ids.shape if size != 1] and tap.var.is_inexact
+
+
+def _places(tap: Tap) -> list[int]:
+    """The axes that hold no features, with the batch first."""
+    others = (axis for axis in range(len(tap.var.shape)) if axis not in tap.features)
+    return sorted(others, key=lambda axis: axis != tap.batch_axis)
 
 
 def _batch_sums(survey: Survey, batch: Shape) -> Iterator[Op]:
@@ -78,13 +96,13 @@ def _batch_sums(survey: Survey, batch: Shape) -> Iterator[Op]:
     def per_feature(var: Var) -> bool:
         return sum(size > 1 for size in var.shape) == 1
 
-    roots = [op.inputs[0] for op in survey.live if op.name in ROOTS]
+    roots = [op.inputs[0] for op in survey.live if is_root(op)]
     for statistic in filter(per_feature, (*roots, *survey.model.graph.outputs)):
         if survey.model.origin(statistic) != Origin.DATA:
             continue
         sums = list(_sums_behind(statistic))
-        squared = (var.source for op in sums for var in made_from(op.inputs[0], _SQUARES))
-        shifts = (op.inputs[1] for op in squared if op and op.name == "sub")
+        squared = (op for total in sums for op in makers(total.inputs[0], _SQUARES))
+        shifts = (op.inputs[1] for op in squared if op.name == "sub")
         for op in (*sums, *(mean for shift in shifts for mean in _sums_behind(shift))):
             summed = [op.inputs[0].shape[axis : axis + 1] for axis in op.params["axes"]]
             if (0 in op.params["axes"] or batch in summed) and per_feature(op.outputs[0]):
@@ -97,5 +115,4 @@ _SQUARES = (*MOVES, *_SUMS, "abs", "div", "integer_pow", "mul", "select_n", "squ
 
 def _sums_behind(statistic: Var) -> Iterator[Op]:
     through = (*ADJUSTMENTS, "concatenate", "integer_pow", "slice", "split", "square", "stack")
-    sources = (var.source for var in made_from(statistic, through))
-    return (op for op in sources if op and op.name in _SUMS)
+    return (op for op in makers(statistic, through) if op.name in _SUMS)

@@ -7,20 +7,23 @@ import numpy as np
 from jaxnet_init.graph.jaxprs import Op
 from jaxnet_init.graph.layers import Tap
 from jaxnet_init.graph.model import Origin
-from jaxnet_init.graph.sources import source_of
+from jaxnet_init.graph.moves import MOVES, Takers
 from jaxnet_init.layers.recurrent import GRU, LSTM, RNN
 from jaxnet_init.reports.faults.evidence import Evidence, Fault, fault_at
+from jaxnet_init.reports.faults.places import leading_to, lies_in_row
 from jaxnet_init.reports.focus import Focus
-from jaxnet_init.reports.survey import Survey
+from jaxnet_init.reports.survey import Survey, Surveyed
 
 # The operations that may cross an axis, likeliest first, with the parameter that names their axes.
 _CROSSING = {
-    **dict.fromkeys(("reduce_max", "reduce_sum"), "axes"),
-    **dict.fromkeys(("cummax", "cumsum"), "axis"),
+    **dict.fromkeys(("reduce_max", "reduce_sum", "reduce_min", "reduce_prod"), "axes"),
+    **dict.fromkeys(("cummax", "cumsum", "cummin", "cumprod", "cumlogsumexp"), "axis"),
     "rev": "dimensions",
     **dict.fromkeys(("concatenate", "sort"), "dimension"),
     **dict.fromkeys(("conv_general_dilated", "reduce_window_sum", "reduce_window_max"), ""),
-    **dict.fromkeys(("scan", "pad", "gather", "reshape"), ""),
+    **dict.fromkeys(
+        ("reduce_window_min", "reduce_window", "fft", "scan", "pad", "gather", "reshape"), ""
+    ),
 }
 
 # Gives, for each layer's row, whether its gradient reaches where a mask of examples by steps holds.
@@ -29,13 +32,13 @@ type Strays = Callable[[np.ndarray], np.ndarray]
 
 def faults(
     evidence: Evidence,
-    survey: Survey,
+    call: Surveyed,
     focus: Focus,
     reached: np.ndarray,
     causal: bool,
     strays: Strays,
 ) -> Iterator[Fault]:
-    chosen = focus.chosen
+    chosen, survey = focus.chosen, call.survey
     reached, example, steps = reached.reshape(chosen.shape), chosen.any(1), chosen.any(0)
     others = np.broadcast_to(~example[:, None], chosen.shape)
     later = example[:, None] & (np.arange(len(steps)) > np.flatnonzero(steps)[-1])
@@ -48,10 +51,10 @@ def faults(
     elif crosses:
         said = "lets one example's output depend on other examples"
         remedy = "Keep the first axis for the batch: check the axes that it sums over or reshapes."
-        yield _placed(evidence, survey, strays(others), 0, said, remedy)
+        yield _placed(evidence, call, strays(others), 0, said, remedy)
     elif causal and (reached & later).any():
         remedy = "Mask the later steps, or pad on the left only."
-        yield _placed(evidence, survey, strays(later), 1, "lets a step see later steps", remedy)
+        yield _placed(evidence, call, strays(later), 1, "lets a step see later steps", remedy)
 
 
 def _is_batch(survey: Survey, focus: Focus, crosses_second_axis: bool) -> bool:
@@ -87,33 +90,52 @@ def _has_rows(op: Op, survey: Survey) -> bool:
 
 
 def _placed(
-    evidence: Evidence, survey: Survey, strays: np.ndarray, axis: int, said: str, remedy: str
+    evidence: Evidence, call: Surveyed, strays: np.ndarray, axis: int, said: str, remedy: str
 ) -> Fault:
-    """The leak lies after the last layer whose gradient strays, and before the next one ends."""
-    rows, last = evidence.rows.layers, max(np.flatnonzero(strays).tolist(), default=-1)
-    start = rows[last].site if last >= 0 else -1
-    end = min((row.site for row in rows if row.site > start), default=len(survey.ops))
-    following = min(last + 1, len(rows) - 1)
+    """The leak lies after the last layer whose gradient strays, on the way to one that reads it."""
+    survey, rows = call.survey, evidence.rows.layers
+    last, live = max(np.flatnonzero(strays).tolist(), default=-1), set(survey.live)
+    suspects: dict[int, int] = {}  # for the site of each, the row that it leads to
+    for i in _readers(last, survey):
+        if axis and not suspects and (fault := _in_attention(evidence, last, i, said)):
+            return fault
+        for site in leading_to(i, survey):
+            if (op := survey.ops[site]) in live and _may_cross(op, axis, survey):
+                suspects.setdefault(site, i)
+    if not suspects:
+        return evidence.at_layer("leak", min(last + 1, len(rows) - 1), f"{said}.", remedy)
+    site = min(suspects, key=lambda site: _rank(survey.ops[site]))
+    i, said = suspects[site], f"{said}. The likeliest cause is its {survey.ops[site].name}."
+    if not lies_in_row(call.ops[site], i, call):
+        i, said = last, f"is followed by an operation that {said}"
+    return evidence.at_layer("leak", min(i, len(rows) - 1), said, remedy)._replace(site=site)
+
+
+def _readers(last: int, survey: Survey) -> Iterator[int]:
+    """The next row, and then the first rows of any other branches that take this one's output."""
+    yield last + 1
+    if last < 0:
+        return
+    end = survey.ops[survey.rows.layers[last].site]
+    output = (end.outputs or end.inputs)[0]  # a spec's mark has none of its own
+    takers = {op for op, _ in Takers(survey.live).of(output, MOVES) if op.name != "add"}
+    for i in range(last + 2, len(survey.rows.layers)):
+        if any(survey.ops[site] in takers for site in leading_to(i, survey)):
+            yield i
+
+
+def _in_attention(evidence: Evidence, last: int, i: int, said: str) -> Fault | None:
+    """The attention that leads to row `i`, or whose queries or keys row `last` makes."""
+    own = set(evidence.rows.layers[last].params if last >= 0 else ())
     for row in evidence.rows.gauges["attention"]:
-        is_before = last >= 0 and not set(rows[last].params).isdisjoint(evidence.members(row))
-        if axis and (row.after == last + 1 or (row.after > last and is_before)):
+        if row.after == i or (row.after > last and not own.isdisjoint(evidence.members(row))):
             remedy = (
                 "Make its causal mask hide every later step, and its softmax run over the keys."
                 if row.is_masked
                 else "Give its attention a causal mask."
             )
             return fault_at(row, row.after, "leak", f"{said}.", remedy)
-    live = set(survey.live)
-    between = [(at, op) for at, op in enumerate(survey.ops) if start < at <= end and op in live]
-    crossing = [(at, op) for at, op in between if _may_cross(op, axis, survey)]
-    if not crossing:
-        return evidence.at_layer("leak", following, f"{said}.", remedy)
-    site, op = min(crossing, key=lambda pair: _rank(pair[1]))
-    is_own = op.is_in_layer or last < 0 or source_of(op) == source_of(between[-1][1])
-    is_own &= end < len(survey.ops) or op.is_in_layer
-    i, name = (following, "") if is_own else (last, "is followed by an operation that ")
-    said = f"{name}{said}. The likeliest cause is its {op.name}."
-    return evidence.at_layer("leak", i, said, remedy)._replace(site=site)
+    return None
 
 
 def _rank(op: Op) -> int:
@@ -125,6 +147,8 @@ def _rank(op: Op) -> int:
 
 def _may_cross(op: Op, axis: int, survey: Survey) -> bool:
     if op.name not in _CROSSING or survey.model.origin(*op.inputs) != Origin.DATA:
+        return False
+    if _has_rows(op, survey):  # the steps of a stack are layers
         return False
     return not _CROSSING[op.name] or axis in np.ravel(op.params[_CROSSING[op.name]])
 
