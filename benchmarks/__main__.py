@@ -10,6 +10,7 @@ import jax
 
 from benchmarks import (
     adopted,
+    depth,
     destinations,
     dropout,
     foreign,
@@ -56,6 +57,7 @@ BENCHMARKS = {
     "modules": foreign.modules,
     "adopt": adopted.large,
     "adopted-step": adopted.step,
+    "depth": depth.depth,
     "diagnose": reports.diagnose,
     "stats": reports.layer_stats,
     "summary": reports.summary,

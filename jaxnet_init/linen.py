@@ -13,6 +13,7 @@ from jaxnet_init.base import checks, shards
 from jaxnet_init.base.arrays import Arrays
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.types import PyTree
+from jaxnet_init.core.outline import Outline
 from jaxnet_init.core.spec import Layer, Wrapper, as_module
 from jaxnet_init.interop import hosting
 from jaxnet_init.interop.fast_init import begin
@@ -75,6 +76,8 @@ class Module(nn.Module):
         y, new = hosting.run(
             self.spec, params, state, cache, x, key=key, train=train, mask=mask, **inputs
         )
+        if state_names == ["batch_stats"] and Outline.of(self.spec).models:
+            new, state, boxed = (tree["batch_stats"] for tree in (new, state, boxed))
         for name in () if self.is_initializing() else new:
             # What did not move, as when frozen, needs no mutable collection.
             moved = jax.tree.map(lambda a, b: a is not b, new[name], state[name])
@@ -87,14 +90,20 @@ class Module(nn.Module):
     @nn.nowrap
     def _collection(self, collection: str, names: list[str]) -> dict[str, PyTree]:
         """This module's variables. `self.param` would trace the whole init in every call."""
+        # An adopted Linen model's paths already start with their collection.
+        outline = Outline.of(self.spec)
+        if is_own := names == [collection] and bool(outline.models):
+            paths = (*outline.params, *outline.statistics)
+            names = [at.split("/")[1] for at in paths if at.startswith(f"{collection}/")]
         is_new = not any(self.has_variable(collection, name) for name in names)
         if is_new and self.is_mutable_collection(collection):
             key = self.make_rng("params") if collection == "params" else None
             tree = hosting.first_values(self.spec, key, self.param_dtype, self.sharding, _box)
-            for name, value in tree.items():
+            for name, value in (tree[collection] if is_own else tree).items():
                 self.put_variable(collection, name, value)
         found = (name for name in names if self.has_variable(collection, name))
-        return {name: unfreeze(self.get_variable(collection, name)) for name in found}
+        held = {name: unfreeze(self.get_variable(collection, name)) for name in found}
+        return {collection: held} if is_own else held
 
 
 def _box(array: jax.Array, names: hosting.Names | None) -> jax.Array | nn.Partitioned[jax.Array]:

@@ -1,5 +1,6 @@
 """A progress bar for long loops, where someone is watching."""
 
+import contextlib
 import functools
 import sys
 import threading
@@ -20,6 +21,13 @@ def progress[Item](items: Collection[Item], title: str) -> Iterator[Item]:
     """
     stream = _watched_stream()
     return iter(items) if stream is None else _with_bar(items, title, stream)
+
+
+@contextlib.contextmanager
+def waiting(title: str) -> Iterator[None]:
+    """Show a title during one long step, such as a compilation."""
+    for _ in progress([title], title):
+        yield
 
 
 def _watched_stream() -> TextIO | None:

@@ -45,7 +45,10 @@ class WeightNorm(OnKernels):
         return fresh(lengths, loaded)
 
     def _beside(self, kernel: Param, matrix: Matrix) -> dict[str, Param]:
-        settings = {"dtype": kernel.dtype, "frozen": kernel.frozen, "lr": kernel.lr}
+        lr: PyTree = kernel.lr
+        if getattr(lr, "ndim", 0):  # one for each slice of a stack
+            lr = lr.reshape(lr.shape[: len(matrix.stack) + len(matrix.outputs)])
+        settings = {"dtype": kernel.dtype, "frozen": kernel.frozen, "lr": lr}
         return {"norm": vector(matrix, matrix.outputs, role="scale", **settings)}
 
     def _derivation(self, matrix: Matrix, inputs: tuple[str, ...]) -> Derived:

@@ -21,7 +21,7 @@ from jaxnet_init.porting.causes import Evidence, likely_cause
 from jaxnet_init.porting.comparison import OUTPUT, Comparison, Row
 from jaxnet_init.porting.distances import Bag, Pool, aligned, error, output_error
 from jaxnet_init.porting.events import Event, Recording, leading_to
-from jaxnet_init.porting.examples import require_values
+from jaxnet_init.porting.examples import Example, as_example
 from jaxnet_init.porting.in_jax import Machine, Slot
 
 # An error this many times the tolerance cannot have faded by the next layer.
@@ -35,6 +35,7 @@ def compare(
     *args: PyTree,
     state: PyTree = None,
     run: in_torch.Run | None = None,
+    **inputs: PyTree,
 ) -> Comparison:
     """Run two models on the same inputs, and report the first layer at which they differ.
 
@@ -50,6 +51,7 @@ def compare(
         args: the inputs, in the JAX model's form.
         state: the running statistics of `spec`, if it has any and they are not in `params`.
         run: `run(module, *args)` calls a PyTorch module, as for `port`.
+        inputs: side inputs. A PyTorch module, or `run`, gets them as tensors under the same names.
 
     >>> net = jx.Sequential(jx.Dense(4, 4), jx.Activation("gelu_exact"), jx.Dense(4, 2))
     >>> twin = jx.Sequential(jx.Dense(4, 4), jx.Activation("gelu_tanh"), jx.Dense(4, 2))
@@ -61,18 +63,19 @@ def compare(
     'GELU has its exact form here, and its tanh form in the other model'
     """
     with located("compare"):
-        require_values(args)
-        machine = _machine(args, spec, params, state)
+        example = as_example(args, inputs)
+        machine = _machine(example, spec, params, state)
         if isinstance(other, tuple) and len(other) in (2, 3):
-            return compare_runs(machine, _machine(args, *other).record()[0])
+            return compare_runs(machine, _machine(example, *other).record()[0])
         in_torch.check_module(other, "other")
         with in_torch.prepared(other):
-            theirs = in_torch.record(other, args, run, machine.may_move_channels)
+            theirs = in_torch.record(other, example, run, machine.may_move_channels)
         return compare_runs(machine, theirs)
 
 
-def _machine(args: Sequence[PyTree], spec: Spec, params: PyTree, state: PyTree = None) -> Machine:
-    return Machine(trace_call(spec, params, args, {} if state is None else {"state": state}))
+def _machine(example: Example, spec: Spec, params: PyTree, state: PyTree = None) -> Machine:
+    options = example.named | ({} if state is None else {"state": state})
+    return Machine(trace_call(spec, params, example.args, options))
 
 
 class _Call(NamedTuple):

@@ -1,6 +1,6 @@
 """The inputs that two models are checked on."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,28 +9,42 @@ from jaxnet_init.base import checks
 from jaxnet_init.base.arrays import Arrays
 from jaxnet_init.base.runtime import is_eager, working_dtype
 from jaxnet_init.base.types import Array, PyTree
+from jaxnet_init.core.side_inputs import OPTIONS
 from jaxnet_init.porting.distances import as_floats
 
 
-def require_values(args: Sequence[PyTree]) -> None:
+class Example(NamedTuple):
+    """The inputs of one call: by position, and side inputs by name."""
+
+    args: tuple[PyTree, ...]
+    named: dict[str, PyTree]
+
+
+def as_example(args: tuple[PyTree, ...], named: dict[str, PyTree]) -> Example:
     """Refuse inputs that cannot be run."""
-    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(args))
-    if is_abstract or not (args and is_eager()):
+    leaves = jax.tree.leaves(example := Example(args, named))
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves) or not (args and is_eager()):
         raise TypeError("it runs both models; pass real example inputs, outside any jit or vmap")
+    if options := [name for name in named if name in (*OPTIONS, "state")]:
+        raise TypeError(
+            f"it takes no {options[0]}=, since both models run in inference with no mask; leave it "
+            "out, or adopt a function that takes it by position"
+        )
+    return example
 
 
-def examples_from(args: Sequence[PyTree]) -> list[Sequence[PyTree]]:
+def examples_from(given: Example) -> list[Example]:
     """The user's inputs and a variation. The variation is first if they are as plain as ones."""
-    return sorted([args, _varied(args)], key=lambda each: _is_plain(Arrays.of(each).arrays[0]))
+    return sorted([given, _varied(given)], key=lambda each: _is_plain(Arrays.of(each).arrays[0]))
 
 
 def _is_plain(array: Array) -> bool:
     return len(np.unique(np.ravel(array)[:4096])) <= 2
 
 
-def _varied(args: Sequence[PyTree]) -> Sequence[PyTree]:
+def _varied(given: Example) -> Example:
     """Other inputs in the same ranges. After the first, what looks like a mask stays."""
-    split, random = Arrays.of(tuple(args)), np.random.default_rng(0)
+    split, random = Arrays.of(given), np.random.default_rng(0)
 
     def varied(position: int, array: Array) -> Array:
         if not np.issubdtype(working_dtype(array.dtype), np.number) or (

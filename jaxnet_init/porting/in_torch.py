@@ -16,6 +16,7 @@ from jaxnet_init.base.errors import listing
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.porting.distances import EXACT, TEN_BITS, as_floats
 from jaxnet_init.porting.events import Event, Recording
+from jaxnet_init.porting.examples import Example
 
 type Run = Callable[..., object]
 
@@ -74,14 +75,12 @@ def prepared(module: torch.nn.Module, telling: Collection[str] = ()) -> Iterator
             each.training = mode
 
 
-def record(
-    module: torch.nn.Module, args: Sequence[PyTree], run: Run | None, may_move: bool
-) -> Recording:
+def record(module: torch.nn.Module, example: Example, run: Run | None, may_move: bool) -> Recording:
     """One call of a `prepared` module. If `may_move`, an image's channels may be moved first."""
     like = next(module.parameters(), torch.empty(0))
-    tensors = jax.tree.map(functools.partial(_as_tensor, like), tuple(args))
+    tensors, named = jax.tree.map(functools.partial(_as_tensor, like), example)
     if run is not None:
-        return _recorded(module, lambda: run(module, *tensors))
+        return _recorded(module, lambda: run(module, *tensors, **named))
     first: PyTree = next((m for m in module.modules() if hasattr(m, "output_padding")), None)
 
     def moved(x: PyTree) -> PyTree:
@@ -91,11 +90,11 @@ def record(
     if first is not None and may_move:
         images = jax.tree.map(moved, tensors)
         with contextlib.suppress(RuntimeError, ValueError):
-            recording = _recorded(module, lambda: module(*images))
+            recording = _recorded(module, lambda: module(*images, **named))
             if _starts_with_a_convolution(recording.events):
                 return recording
     try:
-        return _recorded(module, lambda: module(*tensors))
+        return _recorded(module, lambda: module(*tensors, **named))
     except Exception as error:
         error.add_note(
             "PyTorch raised this; to call it otherwise, pass run=lambda module, *args: ..."

@@ -22,7 +22,7 @@ from jaxnet_init.porting import in_torch
 from jaxnet_init.porting.compare import compare_runs
 from jaxnet_init.porting.distances import Pool, output_error
 from jaxnet_init.porting.events import Recording
-from jaxnet_init.porting.examples import examples_from, require_values
+from jaxnet_init.porting.examples import Example, as_example, examples_from
 from jaxnet_init.porting.in_jax import Machine
 from jaxnet_init.porting.inventory import Inventory
 from jaxnet_init.porting.options import ALL_ROWS
@@ -42,6 +42,7 @@ def port(
     skip: Where = (),
     ignore: str | Sequence[str] = (),
     run: in_torch.Run | None = None,
+    **inputs: PyTree,
 ) -> Pretrained:
     """Return a `Pretrained` with the module's weights, whose names and layouts were found for you.
 
@@ -59,11 +60,12 @@ def port(
         run: `run(module, *args)` calls the module, with `args` as tensors. By default they are
             passed in order, with channels first if the module starts with a convolution. The first
             tensor of floats in the result counts.
+        inputs: side inputs. A PyTorch module, or `run`, gets them as tensors under the same names.
     """
     with located("port"):
-        require_values(args)
+        example = as_example(args, inputs)
         in_torch.check_module(module, "module")
-        porter = _Porter(as_module(spec, "spec"), module, args, skip, ignore, run)
+        porter = _Porter(as_module(spec, "spec"), module, example, skip, ignore, run)
         return porter.checked()
 
 
@@ -74,7 +76,7 @@ class _Porter:
         self,
         spec: Spec,
         module: PyTree,
-        args: Sequence[PyTree],
+        example: Example,
         skip: Where,
         ignore: str | Sequence[str],
         run: in_torch.Run | None,
@@ -84,10 +86,10 @@ class _Porter:
         self._skipped = list(last_matches(rules, outline.stored_sites(), "skip"))
         table = resolve(outline.params | outline.statistics, None)
         self._table = {path: param for path, param in table.items() if path not in self._skipped}
-        self._machine = machine = _abstract_machine(spec, outline, table, args)
+        self._machine = machine = _abstract_machine(spec, outline, table, example)
         for path in self._skipped:
             machine.set(machine.params[path], np.zeros(table[path].shape))
-        self._examples = examples_from(args)
+        self._examples = examples_from(example)
 
         names, parameters = in_torch.tensors_of(module), dict(module.named_parameters())
         ignored = _ignored(ignore, names)
@@ -126,14 +128,14 @@ class _Porter:
             )
         return ported
 
-    def _record(self, args: Sequence[PyTree], telling: Sequence[str] = ()) -> Recording:
+    def _record(self, example: Example, telling: Sequence[str] = ()) -> Recording:
         """Give both models these inputs, and run the module."""
         machine = self._machine
-        for slot, array in zip(machine.data, Arrays.of(tuple(args)).arrays, strict=True):
+        for slot, array in zip(machine.data, Arrays.of(example).arrays, strict=True):
             if not slot.var.is_key:
                 machine.set(slot, array)
         with in_torch.prepared(self._module, telling):
-            return in_torch.record(self._module, args, self._run, machine.may_move_channels)
+            return in_torch.record(self._module, example, self._run, machine.may_move_channels)
 
     def _agrees(self, theirs: Recording) -> bool:
         """Whether the outputs do, or else all that goes into the skipped layers."""
@@ -189,9 +191,7 @@ class _Porter:
         return ValueError("\n".join([reason, *self._advice, *lines]))
 
 
-def _abstract_machine(
-    spec: Spec, outline: Outline, table: Table, args: Sequence[PyTree]
-) -> Machine:
+def _abstract_machine(spec: Spec, outline: Outline, table: Table, example: Example) -> Machine:
     def abstract(paths: Table) -> PyTree:
         shapes = {
             path: jax.ShapeDtypeStruct(table[path].shape, table[path].dtype) for path in paths
@@ -200,8 +200,8 @@ def _abstract_machine(
 
     # With a GPU's default products, a wrong tensor could pass for rounding.
     with jax.default_matmul_precision("highest"):
-        options = {"state": abstract(outline.statistics)}
-        return Machine(trace_call(spec, abstract(outline.params), args, options))
+        options = {"state": abstract(outline.statistics), **example.named}
+        return Machine(trace_call(spec, abstract(outline.params), example.args, options))
 
 
 def _ignored(ignore: str | Sequence[str], names: Collection[str]) -> set[str]:

@@ -13,16 +13,17 @@ from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import join
 from jaxnet_init.graph.jaxprs import Op, Var, every_op
 from jaxnet_init.graph.model import Origin
+from jaxnet_init.graph.moves import Takers, made_from
 from jaxnet_init.graph.products import Use
 from jaxnet_init.graph.softmaxes import (
     ADJUSTMENTS,
     Attention,
-    Flow,
     Softmax,
     attention_at,
     factors_back,
+    find_softmaxes,
 )
-from jaxnet_init.graph.uses import Uses, made_from
+from jaxnet_init.graph.uses import Uses
 from jaxnet_init.initializers.target import Target
 from jaxnet_init.presets.units import (
     IN_PLACE,
@@ -93,11 +94,11 @@ def in_order(paths: Sequence[str], head_dim: int, table: Table) -> Heads:
 
 def in_function(uses: Uses, prefix: str, table: Table) -> Iterator[Heads]:
     """Those of an adopted model that lies at `prefix`, from where its operations send each unit."""
-    flow = Flow(list(every_op(uses.model.graph)))
-    for softmax in flow.softmaxes():
-        if (attention := attention_at(softmax, flow, uses)) is not None:
+    takers = Takers(ops := list(every_op(uses.model.graph)))
+    for softmax in find_softmaxes(ops, takers):
+        if (attention := attention_at(softmax, takers, uses)) is not None:
             try:
-                yield _Reader(uses, flow, prefix, table).heads(softmax, attention)
+                yield _Reader(uses, takers, prefix, table).heads(softmax, attention)
             except _LostTrack:
                 paths = [join(prefix, path) for path in attention.paths]
                 raise ValueError(
@@ -125,7 +126,7 @@ def _rectangle(rows: Sequence[Sequence[object]]) -> np.ndarray:
 
 class _Reader(NamedTuple):
     uses: Uses
-    flow: Flow
+    takers: Takers
     prefix: str
     table: Table
 
@@ -160,7 +161,7 @@ class _Reader(NamedTuple):
     def _values(self, mix: Op, position: int) -> tuple[Use, Use, np.ndarray, np.ndarray]:
         value, units = self._projection(mix.inputs[position])
         # What follows an addition may be the residual stream.
-        later = self.flow.takers(mix.outputs[0], {*_FOLLOWED} - {"add", "sub"})
+        later = self.takers.of(mix.outputs[0], {*_FOLLOWED} - {"add", "sub"})
         out = _only([use for op, _ in later for use in self._kernels_in(op)])
         mixed = {mix.outputs[0]: through_product(mix, position, _only(units))}
         at = out.stop.position

@@ -17,7 +17,8 @@ from jaxnet_init.core.wiring import Signal, Wiring
 from jaxnet_init.graph.constants import factor_at
 from jaxnet_init.graph.jaxprs import Op, every_op
 from jaxnet_init.graph.model import Origin
-from jaxnet_init.graph.softmaxes import MOVES, factors_back
+from jaxnet_init.graph.moves import MOVES
+from jaxnet_init.graph.softmaxes import factors_back
 from jaxnet_init.graph.uses import Uses
 from jaxnet_init.graph.views import Stop, View, others
 from jaxnet_init.initializers import uniform

@@ -9,6 +9,7 @@ import numpy as np
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
 from jaxnet_init.base.host import on_host
+from jaxnet_init.base.progress import waiting
 from jaxnet_init.base.runtime import vector_jit
 from jaxnet_init.base.shards import fetch
 from jaxnet_init.base.types import PyTree
@@ -60,7 +61,8 @@ def diagnose(
         call = surveyed(spec, params, (x, *inputs), loss, options)
         with located("diagnose"):
             _check_causal(call.survey, checks.flag(causal, "causal"))
-        return _Examination(call, causal).report()
+        with waiting("diagnose: running"):
+            return _Examination(call, causal).report()
 
 
 def _check_causal(survey: Survey, causal: bool) -> None:

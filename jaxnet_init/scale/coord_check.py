@@ -9,6 +9,7 @@ lazy import optax
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import located
+from jaxnet_init.base.progress import progress
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.core.forward import apply_with_state
 from jaxnet_init.core.initialize import init, init_state
@@ -65,7 +66,7 @@ def coord_check(
         steps, key = checks.size(steps, "steps"), jax.random.key(0) if key is None else key
         runs = [
             _measure(as_module(make(size), "make(size)"), tx, args, inputs, loss, steps, key)
-            for size in sizes
+            for size in progress(sizes, "coord_check")
         ]
         paths = [path for path in runs[0] if all(path in run for run in runs)]
         if not any(run[path].change for run in runs for path in paths):

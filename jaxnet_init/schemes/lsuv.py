@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxnet_init.base import checks
 from jaxnet_init.base.errors import listing, located
+from jaxnet_init.base.progress import waiting
 from jaxnet_init.base.runtime import is_eager, own_transfers
 from jaxnet_init.base.shards import fetch
 from jaxnet_init.base.types import Array, PyTree
@@ -73,7 +74,7 @@ def lsuv(
         traced = trace_call(spec_or_fn, params, args, options)
         reading = Reading(traced.signature, traced.arrays)
         plan = _Plan(reading, _chosen(traced, reading, where))
-    with own_transfers():
+    with own_transfers(), waiting("lsuv: calibrating"):
         changed, results = jax.jit(plan.calibrate)(traced.arrays)
     report = functools.partial(_report, plan.refused)
     report(fetch(results)) if is_eager() else jax.debug.callback(report, results)

@@ -94,6 +94,8 @@ def test_long_calls_name_their_steps(impatient, key):
     loaded = jx.Pretrained(NET, params, layout="flax")
     assert "init: loading" in written_by(lambda: jx.init(loaded, key))
     assert written_by(lambda: jx.init(NET, key)) == ""
+    assert "lsuv" in written_by(lambda: jx.lsuv(NET, params, x))
+    assert "diagnose" in written_by(lambda: jx.diagnose(NET, params, x))
     linear = peer("torch").nn.Linear(4, 4)
     assert "port: matching" in written_by(lambda: jx.port(NET, linear, x))
 

@@ -123,6 +123,12 @@ class TestEach:
         assert updates["kernel"][:, 0, :, 1, 1].tolist() == expected
         assert updates["bias"][:, 0, :, 0].tolist() == expected
 
+    def test_a_weight_norm_outside_takes_each_slices_rate(self, key):
+        spec = jx.WeightNorm(jx.Repeat(jx.Dense(2, 2), 3, each=lambda x, i: jx.Scaled(x, lr=i)))
+        params, tx = jx.init(spec, key), jx.optimizer(spec, optax.sgd(1.0))
+        updates, _ = tx.update(jax.tree.map(np.ones_like, params), tx.init(params), params)
+        assert updates["kernel_norm"].tolist() == [[0, 0], [-1, -1], [-2, -2]]
+
     def test_slices_start_by_their_own_initializers(self, key):
         def start(layer, i):
             rules = {"kernel": jx.initializers.normal(10.0**i)}

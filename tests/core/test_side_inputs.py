@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import jaxnet_init as jx
-from tests.support import assert_close, normals
+from tests.support import assert_close, normals, peer
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -109,3 +109,25 @@ def test_reports_and_pieces_pass_them_on(key):
     assert [row["path"] for row in report.to_dict()["layers"]] == ["blocks/body/cross"] * 2
     last, _ = jx.apply_with_cache(spec, params, jx.init_cache(spec, 2, 3), X[:, 2:], **MEMORY)
     assert_close(last, expected[:, 2:])
+
+
+def test_port_and_compare_hand_them_to_the_module_by_name():
+    torch = peer("torch")
+
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.look = torch.nn.MultiheadAttention(4, 2, batch_first=True)
+
+        def forward(self, x, *, memory):
+            return self.look(x, memory, memory)[0]
+
+    torch.manual_seed(0)
+    module, memory = Decoder(), MEMORY["memory"]
+    ported = jx.port(CROSS, module, X, memory=memory)
+    assert (
+        jx.compare(ported, jx.init(ported, jax.random.key(0)), module, X, memory=memory).first
+        is None
+    )
+    with pytest.raises(TypeError, match="it takes no mask="):
+        jx.port(CROSS, module, X, memory=memory, mask=X[..., 0] > 0)

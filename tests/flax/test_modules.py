@@ -313,3 +313,12 @@ def test_bad_input(key):
     for message, call in cases.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_an_adopted_linen_model_keeps_its_own_variables_in_a_module(key):
+    model = nn.Sequential([nn.Dense(3), nn.BatchNorm(use_running_average=False)])
+    variables = model.init(key, X)
+    call = functools.partial(model.apply, mutable=["batch_stats"])
+    hosted = jx.linen.Module(jx.adopt(call, variables, X))
+    assert_close(hosted.init(key, X), variables)
+    assert_close(hosted.apply(variables, X, mutable=["batch_stats"]), call(variables, X))
