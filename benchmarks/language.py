@@ -22,10 +22,13 @@ def generation() -> None:
     from huggingface_hub import hf_hub_download
     from transformers import AutoModelForCausalLM
 
-    spec, file = llama.llama(), hf_hub_download(llama.REPOSITORY, "model.safetensors")
-    params = jx.init(llama.pretrained(spec, file), jax.random.key(0))
+    file = hf_hub_download(llama.REPOSITORY, "model.safetensors")
+    spec, stack = llama.llama(), llama.llama(stacked=True)
+    params, stacked = (
+        jx.init(llama.pretrained(each, file), jax.random.key(0)) for each in (spec, stack)
+    )
     # The file holds bfloat16, so blocks that are kept so and run in float32 give the same numbers.
-    narrow = params | {"layers": jax.tree.map(lambda a: a.astype(jnp.bfloat16), params["layers"])}
+    narrow = stacked | {"layers": jax.tree.map(lambda a: a.astype(jnp.bfloat16), stacked["layers"])}
     load = functools.partial(AutoModelForCausalLM.from_pretrained, llama.REPOSITORY)
     peers = {"transformers": torch.float32, "transformers, bfloat16": torch.bfloat16}
     peers = {name: load(dtype=dtype) for name, dtype in peers.items()}
@@ -35,18 +38,19 @@ def generation() -> None:
         ours = functools.partial(llama.generate, ids=ids, mask=None, count=NEW)
         calls = {
             OURS: functools.partial(ours, spec, params),
-            "blocks kept in bfloat16": functools.partial(
-                ours, jx.ComputeDtype(spec, "float32"), narrow
+            "in a Repeat": functools.partial(ours, stack, stacked),
+            "the same, kept in bfloat16": functools.partial(
+                ours, jx.ComputeDtype(stack, "float32"), narrow
             ),
             **{
                 name: functools.partial(model.generate, torch.tensor(ids).long(), **greedy)
                 for name, model in peers.items()
             },
         }
-        first = seconds(calls[OURS])
+        first = seconds(calls[OURS]), seconds(calls["in a Repeat"])
         title = f"{NEW} greedy tokens of SmolLM2-135M after {PROMPT}, batch {batch}"
         report(title, medians(calls, 3), dict.fromkeys(peers, 1) | {"transformers": 2})
-        print(f"  our first call, which compiles: {first:.2f} s")
+        print(f"  our first call, which compiles: {first[0]:.1f} s; in a Repeat {first[1]:.1f} s")
     size, rate = 4 * jx.num_params(spec), _bandwidth()
     least = NEW * size / rate
     print(f"\nTo read {size / 1e6:.0f} MB {NEW} times at {rate / 1e9:.1f} GB/s: {least:.2f} s")
@@ -94,14 +98,10 @@ def training() -> None:
         graph, params = nnx.split(model)
         return Stepper(lambda p: nnx.merge(graph, p)(IDS), optax.adamw(1e-4), params)
 
-    scanned = llama.llama(tokens=2000, depth=DEPTH)
-    tokens, stack, *rest = scanned.layers
+    ours = functools.partial(llama.llama, tokens=2000, depth=DEPTH)
     forms = {
-        "scanned": (scanned, _Scanned(nnx.Rngs(0), 2000)),
-        "unrolled": (
-            jx.Sequential(tokens, *[stack.layer] * DEPTH, *rest),
-            Llama(nnx.Rngs(0), 2000, DEPTH),
-        ),
+        "scanned": (ours(stacked=True), _Scanned(nnx.Rngs(0), 2000)),
+        "unrolled": (ours(), Llama(nnx.Rngs(0), 2000, DEPTH)),
     }
     for form, (spec, model) in forms.items():
         steps = {OURS: of_spec(spec), "NNX": of_nnx(model)}

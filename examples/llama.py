@@ -15,20 +15,22 @@ import jaxnet_init as jx
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def llama(tokens=49152, width=576, hidden=1536, depth=30, heads=9, groups=3, theta=1e5):
+def llama(tokens=49152, width=576, hidden=1536, depth=30, heads=9, groups=3, stacked=False):
     norm = functools.partial(jx.RMSNorm, width, epsilon=1e-5)
     attention = jx.MultiHeadAttention(
-        width, heads, num_kv_heads=groups, rope_theta=theta, causal=True, use_bias=False
+        width, heads, num_kv_heads=groups, rope_theta=1e5, causal=True, use_bias=False
     )
     mix = jx.Sequential(norm(name="input_layernorm"), attention.replace(name="self_attn"))
     think = jx.Sequential(
         norm(name="post_attention_layernorm"), jx.GatedMLP(width, hidden, name="mlp")
     )
     block = jx.Sequential(jx.Residual(mix), jx.Residual(think))
+    # A stack compiles sooner. A list generates faster on a CPU, where a scan copies each slice.
+    listed = jx.Sequential(*(block.replace(name=str(i)) for i in range(depth)), name="layers")
     head = jx.Dense(width, tokens, use_bias=False, name="lm_head")
     return jx.Sequential(
         jx.Embedding(tokens, width, name="embed_tokens"),
-        jx.Repeat(block, depth, name="layers"),
+        jx.Repeat(block, depth, name="layers") if stacked else listed,
         norm(name="norm"),
         jx.Tied(head, "kernel", to="embed_tokens/embedding", transpose=True),
     )

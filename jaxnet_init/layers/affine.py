@@ -56,6 +56,23 @@ def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array
     return rows.reshape(*x.shape[:-1], *kernel.shape[1:])
 
 
+@jax.jit
+def affine_of_piece(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """`affine` for a piece of a sequence, which is often one row and takes as long as its reads."""
+    is_one_row = x.size == len(kernel) and jax.typeof(kernel).sharding.mesh.size <= 1
+    if not (is_one_row and len(kernel) % 2 == 0 and x.dtype == kernel.dtype == jnp.float32):
+        return affine(x, kernel, bias)
+
+    def in_halves() -> jax.Array:
+        # XLA would share the columns among its threads, so that none reads memory in order.
+        halves = jnp.einsum(
+            "hi,hi...->h...", x.reshape(2, -1), kernel.reshape(2, -1, *kernel.shape[1:])
+        )
+        return halves.sum(0).reshape(*x.shape[:-1], *kernel.shape[1:])
+
+    return add_bias(quicker_on_cpu(lambda: affine(x, kernel, None), in_halves), bias)
+
+
 def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
     def product(summed_in: DTypeLike | None = None) -> jax.Array:
         return jnp.tensordot(x, kernel, 1, preferred_element_type=summed_in)

@@ -21,7 +21,7 @@ from jaxnet_init.core.side_inputs import OPTIONS
 from jaxnet_init.core.spec import Cache, Spec, looks_ahead
 from jaxnet_init.core.wiring import Signal, Through
 from jaxnet_init.layers import history, mixing
-from jaxnet_init.layers.affine import Affine, add_bias, affine
+from jaxnet_init.layers.affine import Affine, add_bias, affine, affine_of_piece
 from jaxnet_init.layers.features import as_sequence, promoted
 from jaxnet_init.layers.normalization import rms_norm
 from jaxnet_init.noise.plain import dropout
@@ -190,7 +190,8 @@ def _attend(
         kernel = params[name]["kernel"]
         if name == "out":
             x, kernel = jax.lax.collapse(x, 2), jax.lax.collapse(kernel, 0, 2)
-        y, norm = affine(x, kernel, params[name].get("bias")), params.get(f"{name}_norm")
+        y = (affine_of_piece if settings.is_piece else affine)(x, kernel, params[name].get("bias"))
+        norm = params.get(f"{name}_norm")
         return y if norm is None else rms_norm(norm, y, settings.norm_epsilon)
 
     source, real = context or (x, masks.over_steps(mask))

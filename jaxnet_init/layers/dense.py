@@ -10,7 +10,7 @@ from jaxnet_init.base.values import static
 from jaxnet_init.core.context import Context
 from jaxnet_init.core.param import Param
 from jaxnet_init.core.paths import join
-from jaxnet_init.layers.affine import Affine, add_bias, affine
+from jaxnet_init.layers.affine import Affine, add_bias, affine, affine_of_piece
 from jaxnet_init.layers.features import with_width
 
 
@@ -41,4 +41,6 @@ class Dense(Affine):
         ):
             # For one row, XLA on CPU would carry the transposition out. This second one undoes it.
             return add_bias(jnp.inner(x, params["kernel"].T), params.get("bias"))
-        return affine(x, params["kernel"], params.get("bias"))
+        return (affine_of_piece if ctx.has_cache else affine)(
+            x, params["kernel"], params.get("bias")
+        )

@@ -227,3 +227,12 @@ def test_a_step_of_cross_attention_does_not_project_its_context(key):
         )
 
     assert work(step, {}) < work(jax.jit(jx.apply)) / 5
+
+
+def test_one_row_through_adapters_and_a_tied_head(key):
+    head = jx.Tied(jx.Dense(4, 7), "kernel", to="embedding_0/embedding", transpose=True)
+    spec = jx.Sequential(
+        jx.Embedding(7, 4), jx.LoRA(jx.Sequential(LOOK, jx.GatedMLP(4, 6)), 2), head
+    )
+    params, ids = scrambled(jx.init(spec, key)), np.array([[3, 1, 4]])
+    assert_close(in_pieces(spec, params, ids, [1, 2]), jx.apply(spec, params, ids))

@@ -60,3 +60,9 @@ def test_distilgpt2(key):
     written = model.generate(prompt, max_length=20, do_sample=False, pad_token_id=0)[0]
     tokenizer = peer("transformers").AutoTokenizer.from_pretrained(REPOSITORY)
     assert run_python("-m", "examples.distilgpt2").strip() == tokenizer.decode(written)
+
+
+@pytest.mark.slow
+def test_smollm2_as_a_spec_generates_the_tokens_of_transformers():
+    peer("transformers")
+    assert run_python("-m", "examples.llama").splitlines()[-1].startswith("50 of 50 tokens")
