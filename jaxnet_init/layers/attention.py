@@ -1,7 +1,5 @@
 """Multi-head attention."""
 
-import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,6 @@ import numpy as np
 from jaxnet_init.base import checks
 from jaxnet_init.base.checks import Scalar
 from jaxnet_init.base.errors import located
-from jaxnet_init.base.runtime import working_dtype
 from jaxnet_init.base.types import PyTree
 from jaxnet_init.base.values import leaf, static
 from jaxnet_init.core import masks
@@ -21,10 +18,9 @@ from jaxnet_init.core.side_inputs import OPTIONS
 from jaxnet_init.core.spec import Cache, Spec, looks_ahead
 from jaxnet_init.core.wiring import Signal, Through
 from jaxnet_init.layers import history, mixing
-from jaxnet_init.layers.affine import Affine, add_bias, affine, affine_of_piece
-from jaxnet_init.layers.features import as_sequence, promoted
-from jaxnet_init.layers.normalization import rms_norm
-from jaxnet_init.noise.plain import dropout
+from jaxnet_init.layers.affine import Affine
+from jaxnet_init.layers.features import as_sequence
+from jaxnet_init.layers.heads import Settings, room, run_heads
 
 
 class MultiHeadAttention(Affine):
@@ -137,7 +133,7 @@ class MultiHeadAttention(Affine):
 
     def check_cache(self, cache: Cache) -> None:
         repair = "give jx.init_cache a greater length"
-        history.check_room(cache["steps"], _room(cache, self.window), repair)
+        history.check_room(cache["steps"], room(cache, self.window), repair)
 
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = as_sequence(x, self.features, "features", ctx.mask)
@@ -145,9 +141,9 @@ class MultiHeadAttention(Affine):
         names = ("keys", "values", "steps", "length")[: 4 if self.window else 3]
         cache = {n: ctx.cached(n) for n in names if ctx.has_cache and self.context is None}
         reach = mixing.Reach(self.causal, self.window)
-        settings = _Settings(reach, self.rope_theta, self.norm_epsilon, self.fused, ctx.has_cache)
+        settings = Settings(reach, self.rope_theta, self.norm_epsilon, self.fused, ctx.has_cache)
         context = self._context(x, ctx)
-        y, cache = _attend(params, x, ctx.mask, context, cache, key, self.dropout_rate, settings)
+        y, cache = run_heads(params, x, ctx.mask, context, cache, key, self.dropout_rate, settings)
         for name, array in cache.items():
             ctx.keep(name, array)
         return y
@@ -156,125 +152,9 @@ class MultiHeadAttention(Affine):
         if self.context is None:
             return None
         source, mask = ctx.inputs[self.context], ctx.inputs.get(f"{self.context}_mask")
-        try:
-            with located(f"the side input {self.context!r}"):
-                width = self.context_features or self.features
-                source = as_sequence(source, width, "context_features", None)
-                if len(source) != len(x):
-                    raise ValueError(f"its shape is {source.shape}; give it the batch of {x.shape}")
-                return source, None if mask is None else masks.as_mask(mask, source)
-        except (TypeError, ValueError) as error:
-            raise type(error)(*error.args) from None  # so that the layer's path goes in front
-
-
-class _Settings(NamedTuple):
-    reach: mixing.Reach
-    rope_theta: float | None
-    norm_epsilon: float
-    fused: bool
-    is_piece: bool
-
-
-@functools.partial(jax.jit, static_argnames="settings")
-def _attend(
-    params: PyTree,
-    x: jax.Array,
-    mask: Mask,
-    context: tuple[jax.Array, Mask] | None,
-    cache: Cache,
-    key: jax.Array | None,
-    rate: Scalar,
-    settings: _Settings,
-) -> tuple[jax.Array, Cache]:
-    def project(name: str, x: jax.Array) -> jax.Array:
-        kernel = params[name]["kernel"]
-        if name == "out":
-            x, kernel = jax.lax.collapse(x, 2), jax.lax.collapse(kernel, 0, 2)
-        y = (affine_of_piece if settings.is_piece else affine)(x, kernel, params[name].get("bias"))
-        norm = params.get(f"{name}_norm")
-        return y if norm is None else rms_norm(norm, y, settings.norm_epsilon)
-
-    source, real = context or (x, masks.over_steps(mask))
-    params, x, source = promoted(params, masks.blank(x, mask), masks.blank(source, real))
-    source = source if context else x
-    q, k, v = project("query", x), project("key", source), project("value", source)
-    places, steps = history.places(source, real, cache.get("steps"))
-    if settings.rope_theta is not None:
-        q, k = (_rotated(heads, places, settings.rope_theta) for heads in (q, k))
-    noise = None if key is None else functools.partial(dropout, key, rate=rate)
-    if cache:
-        is_inside = places < jnp.reshape(_room(cache, settings.reach.window), (-1, 1))
-        k, v = (masks.blank(heads, is_inside) for heads in (k, v))  # or NaN would reach the others
-        mixed, kept = _with_earlier(q, k, v, real, places, cache, settings.reach, noise)
-        mixed, cache = masks.blank(mixed, is_inside, np.nan), kept | {"steps": steps}
-    elif context and settings.is_piece and noise is None and _has_few_queries(q, params):
-        mixed = _unprojected(q, source, real, params)
-    else:
-        mixed = mixing.attend(q, k, v, real, settings.reach, noise, may_fuse=settings.fused)
-    if context and real is not None:
-        mixed = masks.blank(mixed, real.any(1))
-    return masks.blank(project("out", mixed), mask), cache
-
-
-def _with_earlier(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    real: Mask,
-    places: jax.Array,
-    cache: Cache,
-    reach: mixing.Reach,
-    noise: mixing.Noise,
-) -> tuple[jax.Array, Cache]:
-    """Attend to the cached steps too. Returns the mixed values, and the keys and values to keep."""
-    if reach.window is None:
-        k = history.written(cache["keys"], k, places, real)
-        v = history.written(cache["values"], v, places, real)
-        sees = jnp.arange(k.shape[2], dtype=jnp.int32)[None, None] <= places[..., None]
-        mixed = mixing.mix(q, k.astype(q.dtype), v.astype(q.dtype), sees, noise)
-        return mixed, {"keys": k, "values": v}
-    k, keys = history.after_recent(cache["keys"], k, real)
-    v, values = history.after_recent(cache["values"], v, real)
-    is_filled = (
-        jnp.arange(k.shape[1], dtype=jnp.int32)[None] >= keys.shape[1] - cache["steps"][:, None]
-    )
-    mixed = mixing.in_window(masks.pack(q, real), k, v, is_filled, reach, noise)
-    return masks.unpack(mixed, real), {"keys": keys, "values": values}
-
-
-def _has_few_queries(q: jax.Array, params: PyTree) -> bool:
-    _, shared, size = params["key"]["kernel"].shape
-    return "key_norm" not in params and 2 * q.shape[1] * q.shape[2] <= shared * size
-
-
-def _unprojected(q: jax.Array, source: jax.Array, real: Mask, params: PyTree) -> jax.Array:
-    """Attend to a context without making its keys and values again for every piece.
-
-    The key kernel is applied to the queries, and the value kernel to the mixture. The key bias adds
-    the same to all of a query's logits, so it drops out.
-    """
-    (width, shared, size), source = params["key"]["kernel"].shape, source[:, None]
-    groups = q.reshape(*q.shape[:2], shared, -1, size) * (width / size) ** 0.5
-    wide = jnp.einsum("bqhgd,fhd->bqhgf", groups, params["key"]["kernel"])
-    sees = None if real is None else real[:, None]
-    mixed = mixing.mix(jax.lax.collapse(wide, 2, 4), source, source, sees, None).reshape(wide.shape)
-    mixed = jnp.einsum("bqhgf,fhd->bqghd", mixed, params["value"]["kernel"])
-    return add_bias(mixed, params["value"].get("bias")).swapaxes(2, 3).reshape(q.shape)
-
-
-def _room(cache: Cache, window: int | None) -> jax.typing.ArrayLike:
-    """How many steps the cache can take. With a window it holds only the latest of them."""
-    if window is None:
-        return cache["keys"].shape[-2]
-    held = cache["keys"].shape[-3]
-    return cache["length"] if held >= window - 1 else jnp.minimum(cache["length"], held)
-
-
-def _rotated(heads: jax.Array, places: jax.Array, theta: float) -> jax.Array:
-    """Rotary positions (Su et al., 2021). Angles need float32, whatever the dtype of the heads."""
-    half, wide = heads.shape[-1] // 2, working_dtype(heads.dtype)
-    rates = (theta ** (-np.arange(half) / half)).astype(wide)
-    angles = places.astype(wide)[:, :, None, None] * rates[None, None, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = jnp.split(heads.astype(wide), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(heads.dtype)
+        with located(f"{ctx.node.place}: the side input {self.context!r}"):
+            width = self.context_features or self.features
+            source = as_sequence(source, width, "context_features", None)
+            if len(source) != len(x):
+                raise ValueError(f"its shape is {source.shape}; give it the batch of {x.shape}")
+            return source, None if mask is None else masks.as_mask(mask, source)
