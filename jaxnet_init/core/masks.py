@@ -125,7 +125,11 @@ def both(mask: jax.Array, other: Mask) -> jax.Array:
 
 def blank(x: jax.Array, mask: Mask, fill: float = 0) -> jax.Array:
     """`x` with `fill` wherever it is masked. What was there reaches no gradient either."""
-    return x if mask is None else jnp.where(spread(mask, x), x, jnp.asarray(fill, x.dtype))
+    if mask is None:
+        return x
+    # On x86, XLA aborts the process at some selections in bfloat16 that feed a transpose.
+    wide = jnp.asarray(x, jnp.float32) if x.dtype == jnp.bfloat16 else x
+    return jnp.where(spread(mask, x), wide, jnp.asarray(fill, wide.dtype)).astype(x.dtype)
 
 
 def blank_all(x: PyTree, mask: Mask) -> PyTree:
