@@ -81,8 +81,13 @@ def apply_with_cache(
     """
     outline = Outline.of(as_module(spec, "spec"))
     with located("apply_with_cache"):
-        batch, _ = masks.with_time(x, "the input")[1]
+        batch, time = masks.with_time(x, "the input")[1]
         old = _read(cache, outline, batch)
+        if mask is not None and (shape := np.shape(mask)) != (batch, time):
+            raise ValueError(
+                f"mask has shape {shape}; give it this piece's (batch, time), {batch, time}, "
+                "since the cache remembers the padding of earlier pieces"
+            )
         state = statistics_in(outline, params, state, "pass state=, from jx.init_state")
     arguments = Arguments((), inputs, params, cache=old)
     output, effects, _ = run_root(outline, params, state, x, arguments, key, train, mask)

@@ -125,13 +125,13 @@ def run_root(
         statistics = read(state, outline.statistics, "state")
         values = read(params, outline.params, "params", outline.spare) | statistics
         _check_taken(outline, x, arguments, key=key is not None, train=train)
-        model = root.unwrapped.spec
+        model, unchecked = root.unwrapped.spec, None
         if mask is not None and isinstance(model, Foreign) and model.takes("mask"):
             # It is the model's own, of any shape. Wrappers and reports go by it if they can.
             arguments = arguments._replace(named={**arguments.named, "mask": mask})
             mask = masks.real_steps(mask) if masks.is_over_steps(mask, x) else None
         elif mask is not None:
-            mask = masks.as_mask(mask, x)
+            mask, unchecked = masks.as_mask(mask, x), mask
         # A model's own inputs may be objects that a copy would cut off from their owner.
         named = arguments.named
         inputs = SideInputs(
@@ -154,7 +154,7 @@ def run_root(
     if inputs:
         with located("apply"):
             inputs.check_all_read()
-    return output, ctx.effects, statistics
+    return masks.spoiled(output, unchecked), ctx.effects, statistics
 
 
 def _check_taken(outline: Outline, x: PyTree, arguments: Arguments, **given: bool) -> None:

@@ -34,6 +34,22 @@ def as_mask(value: ArrayLike, x: PyTree) -> jax.Array:
     return mask.astype(bool)
 
 
+def spoiled(x: PyTree, mask: ArrayLike | None) -> PyTree:
+    """`x`, with NaN for its floats if `as_mask` would refuse the mask's values but for a trace.
+
+    A mask that is meant to be added to logits would otherwise pass for its opposite.
+    """
+    if not isinstance(mask, jax.core.Tracer) or mask.dtype == bool:
+        return x
+    factor = jnp.where(((mask == 0) | (mask == 1)).all(), 1, jnp.nan)
+
+    def scaled(leaf: PyTree) -> PyTree:
+        is_float = isinstance(leaf, jax.Array) and checks.is_float(leaf.dtype)
+        return leaf * factor.astype(leaf.dtype) if is_float else leaf
+
+    return jax.tree.map(scaled, x)
+
+
 def is_over_steps(mask: PyTree, x: PyTree) -> bool:
     """Whether it is an array over the first two axes of an array of the input."""
     shape = getattr(mask, "shape", ())

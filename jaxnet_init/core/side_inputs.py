@@ -8,6 +8,9 @@ from jaxnet_init.base.types import PyTree
 # What `apply` and its kin take themselves.
 OPTIONS = ("key", "train", "mask")
 
+# What only one of them takes, which any other would read as a side input.
+_TAKEN_BY = {"state": "jx.apply_with_state", "cache": "jx.apply_with_cache"}
+
 
 class SideInputs(Mapping[str, PyTree]):
     """`ctx.inputs`. It notes the names that layers ask for, so that a misspelt one is found.
@@ -65,4 +68,6 @@ class SideInputs(Mapping[str, PyTree]):
         """Refuse the inputs that no layer has asked for."""
         if unread := [name for name in self.given if name not in self.asked]:
             repair = suggest(unread[0], [*sorted(self.asked - self.given.keys()), *OPTIONS])
+            if (name := unread[0]) in _TAKEN_BY:
+                repair = f"call {_TAKEN_BY[name]}(spec, params, {name}, x)"
             raise TypeError(f"no layer reads the side input {listing(unread)}; {repair}")

@@ -227,3 +227,10 @@ def test_a_step_of_cross_attention_does_not_project_its_context(key):
         )
 
     assert work(step, {}) < work(jax.jit(jx.apply)) / 5
+
+
+def test_the_mask_of_the_whole_sequence_is_refused_for_a_piece(key):
+    spec, whole = jx.GRU(4, 4), np.ones((2, 5), bool)
+    params, cache = jx.init(spec, key), jx.init_cache(spec, 2, 5)
+    with pytest.raises(ValueError, match=r"^apply_with_cache: .*\(2, 5\).*piece's .*\(2, 1\)"):
+        jx.apply_with_cache(spec, params, cache, normals(2, 1, 4), mask=whole)

@@ -134,3 +134,17 @@ def test_mistakes_in_a_users_layer_are_named(key):
         jx.describe(Broken(None))
     with pytest.raises(NotImplementedError, match="Broken must define forward"):
         jx.apply(Broken({}), {}, X)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_a_traced_mask_of_other_numbers_than_0_and_1_gives_nan(dtype):
+    x, mask = np.arange(3.0).reshape(1, 3, 1), np.array([[0, 1, 1]], dtype)
+    pool = jax.jit(lambda mask: jx.apply(jx.GlobalAvgPool(), {}, x, mask=mask))
+    assert pool(mask).item() == 1.5
+    assert np.isnan(pool((mask - 1) * 10_000).item())
+
+
+@pytest.mark.parametrize("name", ["state", "cache"])
+def test_an_argument_of_another_call_is_sent_there(name):
+    with pytest.raises(TypeError, match=rf"call jx.apply_with_{name}\(spec, params, {name}, x\)"):
+        jx.apply(jx.Activation("relu"), {}, np.ones(2), **{name: {}})
