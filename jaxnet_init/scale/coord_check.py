@@ -41,7 +41,7 @@ def coord_check(
     Args:
         make: gives the spec for a size, such as `lambda width: jx.MuP(net(width), net(64))`.
         sizes: at least two widths or depths. A range of 8 or more gives clear slopes.
-        tx: the optimizer, which is put inside `jx.optimizer`.
+        tx: a plain Optax optimizer. It is put inside `jx.optimizer` for each size.
         args: one batch of inputs, which every step uses. The model runs in inference mode.
         loss: a function from the model's output to one number.
         steps: how many steps to take.
