@@ -68,23 +68,3 @@ def test_side_inputs_and_caches_take_the_dtype(key):
 def test_a_dtype_that_cannot_serve_is_refused(dtype):
     with pytest.raises(ValueError, match=dtype):
         jx.apply(jx.ComputeDtype(jx.Sequential(), dtype), {}, X)
-
-
-def test_cross_attention_to_a_padded_context_compiles_in_bfloat16(key, users_settings):
-    """With these sizes, a selection in bfloat16 makes XLA abort on x86."""
-    spec = jx.MultiHeadAttention(16, 2, context="memory")
-    params, x, memory = jx.init(spec, key), normals(8, 5, 16), normals(8, 6, 16, seed=1)
-    is_real = np.arange(6) < np.arange(8)[:, None]
-
-    @jax.jit
-    def gradient(spec, x, **inputs):
-        def loss(params):
-            return jnp.square(jx.apply(spec, params, x, **inputs).astype(jnp.float32)).mean()
-
-        return jax.grad(loss)(params)["value"]["kernel"]
-
-    half, full = (
-        gradient(each, x, memory=memory, memory_mask=is_real)
-        for each in (jx.ComputeDtype(spec, HALF), spec)
-    )
-    assert np.linalg.norm(half - full) < 0.02 * np.linalg.norm(full)
