@@ -34,6 +34,22 @@ def as_mask(value: ArrayLike, x: PyTree) -> jax.Array:
     return mask.astype(bool)
 
 
+def spoiled(x: PyTree, mask: ArrayLike | None) -> PyTree:
+    """`x`, with NaN for its floats if `as_mask` would refuse the mask's values but for a trace.
+
+    A mask that is meant to be added to logits would otherwise pass for its opposite.
+    """
+    if not isinstance(mask, jax.core.Tracer) or mask.dtype == bool:
+        return x
+    factor = jnp.where(((mask == 0) | (mask == 1)).all(), 1, jnp.nan)
+
+    def scaled(leaf: PyTree) -> PyTree:
+        is_float = isinstance(leaf, jax.Array) and checks.is_float(leaf.dtype)
+        return leaf * factor.astype(leaf.dtype) if is_float else leaf
+
+    return jax.tree.map(scaled, x)
+
+
 def is_over_steps(mask: PyTree, x: PyTree) -> bool:
     """Whether it is an array over the first two axes of an array of the input."""
     shape = getattr(mask, "shape", ())
@@ -125,7 +141,11 @@ def both(mask: jax.Array, other: Mask) -> jax.Array:
 
 def blank(x: jax.Array, mask: Mask, fill: float = 0) -> jax.Array:
     """`x` with `fill` wherever it is masked. What was there reaches no gradient either."""
-    return x if mask is None else jnp.where(spread(mask, x), x, jnp.asarray(fill, x.dtype))
+    if mask is None:
+        return x
+    # On x86, XLA aborts the process at some selections in bfloat16 that feed a transpose.
+    wide = jnp.asarray(x, jnp.float32) if x.dtype == jnp.bfloat16 else x
+    return jnp.where(spread(mask, x), wide, jnp.asarray(fill, wide.dtype)).astype(x.dtype)
 
 
 def blank_all(x: PyTree, mask: Mask) -> PyTree:

@@ -1,6 +1,5 @@
 """Multi-head attention."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -153,8 +152,12 @@ class MultiHeadAttention(Affine):
             return None
         source, mask = ctx.inputs[self.context], ctx.inputs.get(f"{self.context}_mask")
         with located(f"{ctx.node.place}: the side input {self.context!r}"):
+            if source is None:
+                raise TypeError("it is None; pass an array of (batch, time, features)")
             width = self.context_features or self.features
             source = as_sequence(source, width, "context_features", None)
             if len(source) != len(x):
                 raise ValueError(f"its shape is {source.shape}; give it the batch of {x.shape}")
-            return source, None if mask is None else masks.as_mask(mask, source)
+            return masks.spoiled(source, mask), None if mask is None else masks.as_mask(
+                mask, source
+            )

@@ -6,7 +6,7 @@ Queries, keys and values are (batch, time, heads, size). Several heads of querie
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -117,23 +117,32 @@ def fused(
     v: jax.Array,
     real: Mask,
     reach: Reach,
-    implementation: str = "cudnn",
+    implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> jax.Array:
     """As `attend`. The kernel takes lengths and not masks, so the real steps move to the front."""
     of_queries = real if reach.causal else None
-    mixed = jax.nn.dot_product_attention(  # type: ignore[call-overload]
-        masks.pack(q, of_queries),
-        masks.pack(k, real),
-        masks.pack(v, real),
+    is_padded = real is not None or q.shape[1] % 2 or k.shape[1] % 2
+
+    def packed(x: jax.Array, mask: Mask) -> jax.Array:
+        # JAX refuses the kernel's gradient at an odd length.
+        return jnp.pad(masks.pack(x, mask), ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)))
+
+    def lengths(x: jax.Array, mask: Mask) -> jax.Array | None:
+        if mask is not None:
+            return jnp.maximum(mask.sum(1, jnp.int32), 1)
+        return jnp.full(len(x), x.shape[1], jnp.int32) if is_padded else None
+
+    mixed = jax.nn.dot_product_attention(
+        packed(q, of_queries),
+        packed(k, real),
+        packed(v, real),
         is_causal=reach.causal,
-        key_value_seq_lengths=None if real is None else jnp.maximum(real.sum(1, jnp.int32), 1),
-        query_seq_lengths=None
-        if of_queries is None
-        else jnp.maximum(of_queries.sum(1, jnp.int32), 1),
+        query_seq_lengths=lengths(q, of_queries),
+        key_value_seq_lengths=lengths(k, real),
         local_window_size=None if reach.window is None else (reach.window - 1, 0),
         implementation=implementation,
     )
-    return masks.unpack(mixed, of_queries)
+    return masks.unpack(mixed[:, : q.shape[1]], of_queries)
 
 
 def _cudnn_takes(q: jax.Array, k: jax.Array, reach: Reach) -> bool:

@@ -236,3 +236,10 @@ def test_one_row_through_adapters_and_a_tied_head(key):
     )
     params, ids = scrambled(jx.init(spec, key)), np.array([[3, 1, 4]])
     assert_close(in_pieces(spec, params, ids, [1, 2]), jx.apply(spec, params, ids))
+
+
+def test_the_mask_of_the_whole_sequence_is_refused_for_a_piece(key):
+    spec, whole = jx.GRU(4, 4), np.ones((2, 5), bool)
+    params, cache = jx.init(spec, key), jx.init_cache(spec, 2, 5)
+    with pytest.raises(ValueError, match=r"^apply_with_cache: .*\(2, 5\).*piece's .*\(2, 1\)"):
+        jx.apply_with_cache(spec, params, cache, normals(2, 1, 4), mask=whole)
