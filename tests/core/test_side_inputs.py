@@ -131,7 +131,6 @@ def test_port_and_compare_hand_them_to_the_module_by_name():
     )
     with pytest.raises(TypeError, match="it takes no mask="):
         jx.port(CROSS, module, X, memory=memory, mask=X[..., 0] > 0)
-     assert_close(last, expected[:, 2:])
 
 
 def test_a_traced_context_mask_of_other_numbers_than_0_and_1_gives_nan(key):
