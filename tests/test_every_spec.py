@@ -60,6 +60,11 @@ class EverySpec(chex.TestCase):
             assert moving == {path for path, p in jx.describe(spec).items() if not p.frozen}
 
 
+def in_dtype(spec, dtype):
+    """Every other spec follows its input."""
+    return spec.replace(dtype=dtype) if isinstance(spec, jx.ComputeDtype) else spec
+
+
 each_own = pytest.mark.parametrize("spec", SPECS, ids=range(len(SPECS)))
 each = pytest.mark.parametrize("spec", EVERY, ids=range(len(EVERY)))
 
@@ -68,6 +73,7 @@ class TestEach:
     @each_own
     @pytest.mark.slow
     def test_input_gradients_match_finite_differences(self, spec, key, x64):
+        spec = in_dtype(spec, np.float64)
         params = jx.init(spec, key, dtype=np.float64)
         check_grads(lambda x: forward(spec, params, x, key), (X.astype(np.float64),), 1, eps=1e-6)
 
@@ -80,7 +86,7 @@ class TestEach:
         # These work some parameters out from the kernel, once that is rounded.
         slack = float(jnp.finfo(dtype).eps) * isinstance(spec, jx.LoRA | jx.WeightNorm)
         chex.assert_trees_all_close(params, rounded, rtol=0, atol=2 * slack, strict=True)
-        assert forward(spec, params, X.astype(dtype), key).dtype == dtype
+        assert forward(in_dtype(spec, dtype), params, X.astype(dtype), key).dtype == dtype
 
     @each
     @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

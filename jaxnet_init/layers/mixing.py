@@ -62,21 +62,20 @@ def attend(
 def mix(q: jax.Array, k: jax.Array, v: jax.Array, sees: Mask, noise: Noise) -> jax.Array:
     """Softmax attention. Here keys and values have their heads before their time, as a cache does.
 
-    `sees` broadcasts to (batch, queries, keys).
+    The batch may have several axes, and `sees` broadcasts to (*batch, queries, keys).
     """
-    (batch, steps, heads, size), wide = q.shape, working_dtype(q.dtype)
-    groups = (q / math.sqrt(size)).reshape(batch, steps, k.shape[1], heads // k.shape[1], size)
+    (*steps, heads, size), shared, wide = q.shape, k.shape[-3], working_dtype(q.dtype)
+    groups = (q / math.sqrt(size)).reshape(*steps, shared, heads // shared, size)
     # With the axes in this order, neither product has to transpose a long cache.
-    logits = jnp.einsum(
-        "bhgqd,bhkd->bhgqk", jnp.moveaxis(groups, 1, 3), k, preferred_element_type=wide
-    )
+    groups = jnp.moveaxis(groups, -4, -2)
+    logits = jnp.einsum("...hgqd,...hkd->...hgqk", groups, k, preferred_element_type=wide)
     if sees is not None:
         # Not -inf, which would give NaN to a masked step that sees nothing.
-        logits = jnp.where(sees[:, None, None], logits, jnp.finfo(wide).min)
+        logits = jnp.where(jnp.expand_dims(sees, (-4, -3)), logits, jnp.finfo(wide).min)
     weights = jax.nn.softmax(logits)
     weights = weights if noise is None else noise(weights)
-    mixed = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v)
-    return jnp.moveaxis(mixed, 3, 1).reshape(q.shape)
+    mixed = jnp.einsum("...hgqk,...hkd->...hgqd", weights.astype(v.dtype), v)
+    return jnp.moveaxis(mixed, -2, -4).reshape(q.shape)
 
 
 def in_window(
@@ -101,13 +100,11 @@ def in_window(
     def bands(x: jax.Array) -> jax.Array:
         """For each block of queries, its own block of keys and those beside it."""
         x = blocks(x, width - earlier, count + neighbours - 1)
-        x = jnp.concatenate([x[:, i : i + count] for i in range(neighbours)], axis=2)
-        return jax.lax.collapse(x, 0, 2)
+        return jnp.concatenate([x[:, i : i + count] for i in range(neighbours)], axis=2)
 
     real = jnp.ones_like(k[:, :, 0, 0], bool) if real is None else real
-    sees = _both(reach.sees(_distances(width, neighbours * width, width)), bands(real))
-    queries = jax.lax.collapse(blocks(q, 0, count), 0, 2)
-    mixed = mix(queries, bands(k).swapaxes(1, 2), bands(v).swapaxes(1, 2), sees, noise)
+    sees = _both(reach.sees(_distances(width, neighbours * width, width)[None]), bands(real))
+    mixed = mix(blocks(q, 0, count), bands(k).swapaxes(2, 3), bands(v).swapaxes(2, 3), sees, noise)
     return mixed.reshape(batch, count * width, *q.shape[2:])[:, :steps]
 
 
@@ -176,4 +173,4 @@ def _both(sees: Mask, real: Mask) -> Mask:
     """What a query sees, of the keys that are real."""
     if real is None:
         return sees
-    return real[:, None] if sees is None else sees & real[:, None]
+    return real[..., None, :] if sees is None else sees & real[..., None, :]
