@@ -91,8 +91,7 @@ class Module(nn.Module):
     def _collection(self, collection: str, names: list[str]) -> dict[str, PyTree]:
         """This module's variables. `self.param` would trace the whole init in every call."""
         # An adopted Linen model's paths already start with their collection.
-        outline = Outline.of(self.spec)
-        if is_own := names == [collection] and bool(outline.models):
+        if is_own := names == [collection] and bool((outline := Outline.of(self.spec)).models):
             paths = (*outline.params, *outline.statistics)
             names = [at.split("/")[1] for at in paths if at.startswith(f"{collection}/")]
         is_new = not any(self.has_variable(collection, name) for name in names)

@@ -21,7 +21,6 @@ from jaxnet_init.core.context import Arguments, Context, Effects
 from jaxnet_init.core.node import Node, Table
 from jaxnet_init.core.outline import walk
 from jaxnet_init.core.paths import as_name, join
-from jaxnet_init.core.precision import cast
 from jaxnet_init.core.side_inputs import SideInputs
 from jaxnet_init.core.spec import Cache, Spec, Wrapper, as_module
 from jaxnet_init.core.wiring import Signal
@@ -188,16 +187,14 @@ def _scan(
         params, own, key = each
         leaves = dict(enumerate(frame.fixed)) | traced | own
         node = walk(jax.tree.unflatten(frame.structure, leaves.values()), frame.path)
-        inputs, dtype = SideInputs(named), frame.dtype
+        inputs = SideInputs(named, dtype=frame.dtype)
         ctx = Context(
             node,
             frame.train,
             changed.get("new", mask),
             frozen=frame.frozen,
-            inputs=inputs
-            if dtype is None
-            else inputs.read_as(functools.partial(cast, dtype=dtype)),
-            dtype=dtype,
+            inputs=inputs,
+            dtype=frame.dtype,
             arguments=Arguments(by_position, cache=cache),
         )
         ctx = ctx.apart().with_key(key)

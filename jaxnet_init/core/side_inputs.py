@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
+import numpy as np
+
 from jaxnet_init.base.errors import listing, suggest
 from jaxnet_init.base.types import PyTree
+from jaxnet_init.core.precision import cast
 
 # What `apply` and its kin take themselves.
 OPTIONS = ("key", "train", "mask")
@@ -25,10 +28,10 @@ class SideInputs(Mapping[str, PyTree]):
         given: Mapping[str, PyTree],
         asked: set[str] | None = None,
         inner: frozenset[str] = frozenset(),
-        convert: Callable[[PyTree], PyTree] = lambda value: value,
+        dtype: np.dtype | None = None,
     ) -> None:
         self.given, self.asked = given, set() if asked is None else asked
-        self._inner, self._convert = inner, convert
+        self._inner, self._dtype = inner, dtype
 
     def __contains__(self, name: object) -> bool:
         if name not in self._inner:
@@ -39,7 +42,7 @@ class SideInputs(Mapping[str, PyTree]):
         if name not in self:
             others = f", but got {listing(list(self.given))}" if self.given else ""
             raise TypeError(f"this layer reads the side input {name!r}{others}; pass {name}=")
-        return self._convert(self.given[name])
+        return self.given[name] if self._dtype is None else cast(self.given[name], self._dtype)
 
     def get(self, name: str, /, default: PyTree = None) -> PyTree:
         return self[name] if name in self else default
@@ -53,16 +56,16 @@ class SideInputs(Mapping[str, PyTree]):
     def adding(self, more: Mapping[str, PyTree]) -> SideInputs:
         """With inputs from a container. They hide any of the caller's that have their names."""
         inner = self._inner.union(more)
-        return SideInputs({**self.given, **more}, self.asked, inner, self._convert)
+        return SideInputs({**self.given, **more}, self.asked, inner, self._dtype)
 
     def mapped(self, change: Callable[[PyTree], PyTree]) -> SideInputs:
         """With each input changed."""
         given = {name: change(value) for name, value in self.given.items()}
-        return SideInputs(given, self.asked, self._inner, self._convert)
+        return SideInputs(given, self.asked, self._inner, self._dtype)
 
-    def read_as(self, convert: Callable[[PyTree], PyTree]) -> SideInputs:
-        """With each input converted as it is read, in place of any earlier conversion."""
-        return SideInputs(self.given, self.asked, self._inner, convert)
+    def read_as(self, dtype: np.dtype) -> SideInputs:
+        """With floats cast to this dtype as they are read, in place of any earlier one."""
+        return SideInputs(self.given, self.asked, self._inner, dtype)
 
     def check_all_read(self) -> None:
         """Refuse the inputs that no layer has asked for."""

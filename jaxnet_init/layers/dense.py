@@ -34,13 +34,9 @@ class Dense(Affine):
 
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> jax.Array:
         x = with_width(x, self.in_features, "in_features")
-        if (
-            join(ctx.path, "kernel") in ctx.transposed
-            and x.size == self.in_features
-            and not is_eager()
-        ):
+        kernel, bias = params["kernel"], params.get("bias")
+        is_transposed = ctx.transposed and join(ctx.path, "kernel") in ctx.transposed
+        if is_transposed and x.size == self.in_features and not is_eager():
             # For one row, XLA on CPU would carry the transposition out. This second one undoes it.
-            return add_bias(jnp.inner(x, params["kernel"].T), params.get("bias"))
-        return (affine_of_piece if ctx.has_cache else affine)(
-            x, params["kernel"], params.get("bias")
-        )
+            return add_bias(jnp.inner(x, kernel.T), bias)
+        return (affine_of_piece if ctx.has_cache else affine)(x, kernel, bias)

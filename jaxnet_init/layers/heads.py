@@ -49,9 +49,10 @@ def run_heads(
         norm = params.get(f"{name}_norm")
         return y if norm is None else rms_norm(norm, y, settings.norm_epsilon)
 
-    source, real = context or (x, masks.over_steps(mask))
-    params, x, source = promoted(params, masks.blank(x, mask), masks.blank(source, real))
-    source = source if context else x
+    source, real = context or (None, masks.over_steps(mask))
+    source = None if source is None else masks.blank(source, real)
+    params, x, source = promoted(params, masks.blank(x, mask), source)
+    source = x if source is None else source
     q, k, v = project("query", x), project("key", source), project("value", source)
     places, steps = history.places(source, real, cache.get("steps"))
     if settings.rope_theta is not None:

@@ -1,6 +1,5 @@
 """Mixed precision."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -40,7 +39,7 @@ class ComputeDtype(Wrapper):
     def forward(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         if jax.dtypes.canonicalize_dtype(dtype := np.dtype(self.dtype)) != dtype:
             raise ValueError(f"ComputeDtype asks for {dtype}; turn on jax_enable_x64 first")
-        inputs = ctx.inputs.read_as(functools.partial(cast, dtype=dtype))
+        inputs = ctx.inputs.read_as(dtype)
         return super().forward(params, cast(x, dtype), ctx.replace(dtype=dtype, inputs=inputs))
 
     def _cache_around(self, inside: Callable[[np.dtype], Cache], dtype: np.dtype) -> Cache:
